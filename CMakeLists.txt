@@ -1,0 +1,87 @@
+cmake_minimum_required(VERSION 3.24)
+project(hwsafe LANGUAGES CXX)
+
+set(HWSAFE_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
+option(HWSAFE_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# Everything above the driver. It is compiled once and linked into each vendor's module.
+add_library(hwsafe_core OBJECT
+  csrc/core/host_buffer.cpp
+  csrc/core/segments.cpp
+  csrc/bindings/batch.cpp
+  csrc/bindings/decode.cpp
+  csrc/bindings/host_integers.cpp
+  csrc/bindings/indexing.cpp
+  csrc/bindings/memory.cpp
+  csrc/bindings/streams.cpp
+  csrc/bindings/tensor.cpp)
+set_target_properties(hwsafe_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(hwsafe_core PUBLIC csrc)
+target_link_libraries(hwsafe_core PUBLIC pybind11::headers Python::Module ${CMAKE_DL_LIBS})
+target_compile_options(hwsafe_core PUBLIC
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-strict-aliasing;$<$<BOOL:${HWSAFE_WERROR}>:-Werror>>")
+
+set(HWSAFE_KERNELS csrc/kernels/backup.cu csrc/kernels/decode.cu csrc/kernels/indexing.cu)
+
+# Builds hwsafe/_native/<name> from the core and a vendor's sources.
+function(hwsafe_add_backend name)
+  pybind11_add_module(${name} MODULE NO_EXTRAS csrc/bindings/module.cpp ${ARGN})
+  target_compile_definitions(${name} PRIVATE HWSAFE_MODULE=${name})
+  target_link_libraries(${name} PRIVATE hwsafe_core)
+  install(TARGETS ${name} LIBRARY DESTINATION hwsafe/_native)
+endfunction()
+
+# Enables a vendor's language if its switch is ON, or is AUTO and the compiler is there.
+macro(hwsafe_enable switch language result)
+  string(TOUPPER "${${switch}}" wanted)
+  if(NOT wanted MATCHES "^(AUTO|ON|OFF)$")
+    message(FATAL_ERROR "${switch} is '${${switch}}' but must be AUTO, ON or OFF")
+  endif()
+  if(wanted STREQUAL "AUTO")
+    include(CheckLanguage)
+    check_language(${language})
+  endif()
+  set(${result} OFF)
+  if(wanted STREQUAL "ON" OR (wanted STREQUAL "AUTO" AND CMAKE_${language}_COMPILER))
+    enable_language(${language})
+    set(${result} ON)
+  endif()
+  message(STATUS "hwsafe: ${switch}=${wanted}, building it: ${${result}}")
+endmacro()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+hwsafe_add_backend(host
+  csrc/host/backup.cpp
+  csrc/host/bindings.cpp
+  csrc/host/cpu_allocator.cpp
+  csrc/host/decode.cpp
+  csrc/host/driver.cpp
+  csrc/host/indexing.cpp)
+target_link_libraries(host PRIVATE OpenMP::OpenMP_CXX)
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Code for sm_80 also runs on sm_86 and sm_89; later chips compile the sm_90 PTX when they load it.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  # A toolkit is often installed without being on PATH.
+  find_program(HWSAFE_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(HWSAFE_NVCC)
+    set(CMAKE_CUDA_COMPILER ${HWSAFE_NVCC})
+  endif()
+endif()
+hwsafe_enable(HWSAFE_CUDA CUDA build_cuda)
+if(build_cuda)
+  hwsafe_add_backend(cuda csrc/cuda/api.cpp csrc/cuda/bindings.cpp csrc/cuda/driver.cpp ${HWSAFE_KERNELS})
+  target_include_directories(cuda PRIVATE csrc/cuda)
+  target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  set_target_properties(cuda PROPERTIES
+    CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+endif()
