@@ -1,0 +1,85 @@
+"""Every use of torch's private API. tests/test_private_torch.py pins down each one."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def exchange_table() -> object:
+    """The capsule through which native code reads tensors."""
+    return torch.Tensor.__dlpack_c_exchange_api__
+
+
+# Plain C functions, because native code calls them on every step.
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+is_tracing: Callable[[], bool] = _C._is_tracing
+bump_versions: Callable[[Any], None] = _C._increment_version
+
+
+def empty_strided(device_type: str) -> Callable[..., torch.Tensor]:
+    """Allocates on the current device without the dispatcher, as compiled graphs do."""
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")  # type: ignore[no-any-return]
+
+
+def current_device(device_type: str) -> Callable[[], int]:
+    return getattr(_C, f"_{device_type}_getDevice")  # type: ignore[no-any-return]
+
+
+def current_stream_handle(device_type: str) -> Callable[[int], int]:
+    """Forty times quicker than building a Stream object to ask it."""
+    return getattr(_C, f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def storage_holders(storage: torch.UntypedStorage) -> int:
+    """The tensors that use `storage`, plus one for the object itself."""
+    return int(_C._storage_Use_Count(storage._cdata))
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined, unused-ignore]
+
+
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def stall(device_type: str, cycles: int) -> bool:
+    """Keeps the current stream busy, if this device has a kernel for that."""
+    spin = getattr(getattr(torch, device_type), "_sleep", None)
+    if spin is not None:
+        spin(cycles)
+    return spin is not None
+
+
+def make_pool(device_type: str, allocate_hook: int, free_hook: int) -> Any:
+    """A MemPool on the current device that takes its segments from the hooks.
+
+    It is never destroyed: its destructor aborts the process if any thread is inside a pool context
+    or a graph capture. `retire_pool` does the useful half of its work.
+    """
+    allocator = getattr(_C, f"_{device_type}_customAllocator")(allocate_hook, free_hook)
+    pool = getattr(torch, device_type).MemPool(allocator)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((pool, allocator)))
+    return pool
+
+
+def retire_pool(device: torch.device, pool: Any) -> None:
+    """From now on `empty_cache`, and torch's retry when out of memory, free its unused segments."""
+    getattr(_C, f"_{device.type}_releasePool")(device.index, pool.id)
+
+
+def pool_segments(device_type: str, pool_id: tuple[int, int]) -> list[dict[str, Any]]:
+    # Torch 2.10 always copies the allocation history as well.
+    brief = {"include_traces": False} if torch.__version__ >= "2.11" else {}
+    return list(getattr(torch, device_type).memory_snapshot(pool_id, **brief))

@@ -1,0 +1,70 @@
+"""Choosing a backend: once for the process, and by device for each call."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+
+from hwsafe.backends.base import Backend
+from hwsafe.backends.cuda import CudaBackend
+from hwsafe.backends.host import HostBackend
+from hwsafe.errors import ArgumentError, BackendError, ConfigError, list_choices
+
+__all__ = ["BACKENDS", "Backend", "backend", "backend_of", "native_modules"]
+
+# In order of preference.
+BACKENDS: dict[str, Backend] = {one.name: one for one in (CudaBackend(), HostBackend())}
+
+
+def _detect() -> str:
+    if torch.version.hip and torch.cuda.device_count():
+        raise BackendError(
+            "this hwsafe has no ROCm backend; set HWSAFE_BACKEND=host to use the CPU"
+        )
+    return next(name for name, one in BACKENDS.items() if one.why_absent() is None)
+
+
+@functools.cache
+def backend() -> Backend:
+    """The backend that `HWSAFE_BACKEND` names, or else the one for the devices present.
+
+    Creates no device context. Raises `BackendError` if that backend cannot be used: an accelerator
+    whose native module is missing does not fall back to the host.
+    """
+    given = os.environ.get("HWSAFE_BACKEND", "")
+    name = given.strip().lower() or "auto"
+    if name != "auto" and name not in BACKENDS:
+        choices = list_choices(["auto", *BACKENDS])
+        raise ConfigError(f"HWSAFE_BACKEND is {given!r} but must be one of {choices}")
+    chosen = BACKENDS[_detect() if name == "auto" else name]
+    if reason := chosen.why_unusable():
+        raise BackendError(
+            f"the {chosen.name} backend cannot be used: {reason}. "
+            f"Set HWSAFE_BACKEND=host to use the CPU alone"
+        )
+    return chosen
+
+
+@functools.cache
+def _backend_of_type(device_type: str) -> Backend | None:
+    fitting = (one for one in BACKENDS.values() if one.device_type == device_type)
+    return next((one for one in fitting if one.why_absent() is None), None)
+
+
+def backend_of(call: str, device: torch.device) -> Backend:
+    found = _backend_of_type(device.type)
+    if found is None:
+        raise ArgumentError(f"{call}: no backend here serves device '{device}'; see `hwsafe info`")
+    return found
+
+
+class _NativeModules(dict[torch.device, Any]):
+    """One dictionary lookup for the per-step calls, or None for a device without memory."""
+
+    def __missing__(self, device: torch.device) -> Any:
+        self[device] = None if device.type == "meta" else backend_of("hwsafe", device).native
+        return self[device]
+
+
+native_modules = _NativeModules()

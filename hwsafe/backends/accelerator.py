@@ -1,0 +1,73 @@
+"""What every device with torch's caching allocator and streams has in common."""
+
+import functools
+from types import ModuleType
+
+import torch
+
+from hwsafe import _torch
+from hwsafe.backends.base import Backend
+from hwsafe.backends.pools import PoolAllocator, verify_pools
+from hwsafe.errors import ArgumentError
+
+
+class AcceleratorBackend(Backend):
+    capabilities = frozenset({"streams", "graphs", "compile"})
+    default_backup = "pinned"
+    default_pack = True
+
+    @property
+    def torch_module(self) -> ModuleType:
+        return getattr(torch, self.device_type)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def current_device(self) -> object:  # type: ignore[override]
+        return _torch.current_device(self.device_type)
+
+    @functools.cached_property
+    def current_stream_handle(self) -> object:  # type: ignore[override]
+        return _torch.current_stream_handle(self.device_type)
+
+    @property
+    def device(self) -> torch.device:
+        # Asking for the current device would create a context, and is 0 until there is one.
+        started = self.torch_module.is_initialized()
+        return torch.device(self.device_type, self.torch_module.current_device() if started else 0)
+
+    def resolve(self, device: torch.device) -> torch.device:
+        if device.index is None:
+            return self.device
+        if device.index >= (count := self.torch_module.device_count()):
+            raise ArgumentError(f"there is no device '{device}': this process sees {count}")
+        return device
+
+    def allocator(self, device: torch.device, owner: int) -> PoolAllocator:
+        verify_pools(self, device)
+        return PoolAllocator(self, device, owner)
+
+    def free_bytes(self, device: torch.device) -> int:
+        return int(self.torch_module.mem_get_info(device)[0])
+
+    def synchronize(self, device: torch.device) -> None:
+        self.torch_module.synchronize(device)
+
+    def empty_cache(self) -> None:
+        self.torch_module.empty_cache()
+
+    def pinned_bytes(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def is_capturing(self) -> bool:
+        module = self.torch_module
+        return bool(module.is_initialized() and module.is_current_stream_capturing())
+
+    def stream_handle(self, stream: torch.Stream) -> int:
+        own = self.torch_module.Stream(
+            stream_id=stream.stream_id,
+            device_index=stream.device_index,
+            device_type=stream.device_type,
+        )
+        return int(getattr(own, f"{self.device_type}_stream"))
+
+    def allocate_library_workspaces(self) -> None:
+        """Makes libraries take now the scratch memory that they would keep from inside a region."""

@@ -1,0 +1,61 @@
+"""NVIDIA GPUs."""
+
+from typing import Any
+
+import torch
+
+from hwsafe.backends.accelerator import AcceleratorBackend
+from hwsafe.errors import DriverError
+from hwsafe.sizes import format_bytes
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DriverError(f"the CUDA driver answered {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+class CudaBackend(AcceleratorBackend):
+    name = "cuda"
+    device_type = "cuda"
+    dlpack_device_type = 2
+
+    def why_absent(self) -> str | None:
+        if torch.version.cuda is None:
+            return f"torch {torch.__version__} is not a CUDA build"
+        # Unlike is_available, this asks NVML, and so leaves the process safe to fork.
+        return None if torch.cuda.device_count() else "no CUDA device is visible"
+
+    def describe(self) -> dict[str, str]:
+        facts = {"built with": f"CUDA {_version(self.native.TOOLKIT_VERSION)}"}
+        try:
+            from cuda.bindings import driver
+        except ImportError:
+            return facts | {"device": "unknown; install hwsafe[cuda] to ask the driver"}
+        _checked(driver.cuInit(0))
+        device = _checked(driver.cuDeviceGet(self.device.index))
+        name = _checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
+        return {
+            "device": f"{name}, {format_bytes(_checked(driver.cuDeviceTotalMem(device)))}",
+            "driver": f"CUDA {_version(_checked(driver.cuDriverGetVersion()))}",
+        } | facts
+
+    def ask_driver_free_bytes(self) -> int:
+        from cuda.bindings import driver
+
+        return int(_checked(driver.cuMemGetInfo()))
+
+    def ask_driver_is_mapped(self, address: int) -> bool:
+        from cuda.bindings import driver
+
+        status, handle = driver.cuMemRetainAllocationHandle(address)
+        if not status:
+            _checked(driver.cuMemRelease(handle))
+        return not status
+
+    def allocate_library_workspaces(self) -> None:
+        torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+
+
+def _version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"

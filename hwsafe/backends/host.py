@@ -1,0 +1,86 @@
+"""The CPU as a device: mmap and mprotect, with each tensor in a segment of its own."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hwsafe import host_memory
+from hwsafe.backends.base import Backend, Span
+from hwsafe.errors import BackendError
+from hwsafe.sizes import format_bytes
+
+_LIBC10 = str(Path(torch.__file__).parent / "lib" / "libc10.so")
+_NO_OWNER = -1
+
+
+class HostAllocator:
+    def __init__(self, native: Any, owner: int) -> None:
+        self._native = native
+        self._owner = owner
+
+    @contextmanager
+    def route(self) -> Iterator[None]:
+        self._native.route_cpu_allocations(self._owner, _LIBC10)
+        try:
+            yield
+        finally:
+            self._native.route_cpu_allocations(_NO_OWNER, _LIBC10)
+
+    def graph_pool(self) -> tuple[int, int]:
+        raise BackendError("graph_pool: the host has no graphs; use a region on an accelerator")
+
+    def live_blocks(self, *, trim: bool = False) -> list[Span]:
+        segments = self._native.segments.list(self._owner)
+        return [(segment.address, segment.address + segment.requested) for segment in segments]
+
+    def close(self) -> None:
+        """Nothing is cached."""
+
+
+class HostBackend(Backend):
+    name = "host"
+    device_type = "cpu"
+    dlpack_device_type = 1
+    capabilities = frozenset({"compile"})
+    # A backup in memory would give nothing back.
+    default_backup = "file"
+    default_pack = False
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def why_absent(self) -> str | None:
+        return None
+
+    def resolve(self, device: torch.device) -> torch.device:
+        return self.device
+
+    def describe(self) -> dict[str, str]:
+        memory = format_bytes(host_memory.measure().total)
+        return {
+            "device": f"{platform.machine()}, {torch.get_num_threads()} threads, {memory}",
+            "driver": f"{platform.system()} {platform.release()}",
+        }
+
+    def allocator(self, device: torch.device, owner: int) -> HostAllocator:
+        return HostAllocator(self.native, owner)
+
+    def free_bytes(self, device: torch.device) -> int:
+        return host_memory.measure().available
+
+    def synchronize(self, device: torch.device) -> None:
+        """Work is done when its call returns."""
+
+    def empty_cache(self) -> None:
+        """Nothing is cached."""
+
+    def pinned_bytes(self, count: int) -> torch.Tensor:
+        return host_memory.unrouted_bytes(count)
+
+    def is_capturing(self) -> bool:
+        return False

@@ -1,0 +1,52 @@
+"""Finding the tensors in whatever holds them."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from hwsafe.errors import ArgumentTypeError
+
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+
+
+def _parts(value: object) -> Iterable[object] | None:
+    if isinstance(value, torch.nn.Module):
+        return [*value.parameters(), *value.buffers()]
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__"):
+        return [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    return None
+
+
+def tensors_in(call: str, holder: object) -> list[torch.Tensor]:
+    """The tensors in a module, or in lists, dicts and dataclasses nested to any depth.
+
+    Other values inside a container are passed over. A wrapper subclass gives its inner tensors.
+    """
+    found: list[torch.Tensor] = []
+    seen: dict[int, object] = {}  # Keeps each value alive, so that its id is not reused.
+    pending = [holder]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if (parts := _parts(value)) is not None:
+            pending.extend(reversed([part for part in parts if type(part) not in _SCALARS]))
+        elif isinstance(value, torch.Tensor):
+            if value.layout != torch.strided:
+                raise ArgumentTypeError(f"{call}: a tensor has layout {value.layout}, not strided")
+            found.append(value)
+        elif value is holder:
+            raise ArgumentTypeError(
+                f"{call}: expected a tensor, a module, or a list, dict or dataclass of them, "
+                f"not {type(value).__name__}"
+            )
+    return found

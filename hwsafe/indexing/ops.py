@@ -1,0 +1,130 @@
+"""The indexing calls as torch operators, for tracing, tensor subclasses and gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwsafe.backends import native_modules
+from hwsafe.errors import ArgumentError
+from hwsafe.operators import needs_gradient, operator, refuse_gradients, require_writable
+
+_ops = torch.ops.hwsafe
+
+
+def _triples(flat: Sequence[int] | None) -> list[Sequence[int]] | None:
+    return None if flat is None else [flat[start : start + 3] for start in range(0, len(flat), 3)]
+
+
+def _gathered(table: Tensor, ids: Tensor, *_: object) -> Tensor:
+    return table.new_empty((*ids.shape, *table.shape[1:]))
+
+
+@operator(
+    "masked_gather(Tensor table, Tensor ids, SymInt[]? ranges, Scalar fill) -> Tensor", _gathered
+)
+@operator(
+    "masked_gather_into(Tensor table, Tensor ids, SymInt[]? ranges, Scalar fill, Tensor(a!) out, "
+    "Tensor(b!)? misses) -> ()"
+)
+def _gather_kernel(
+    table: Tensor,
+    ids: Tensor,
+    ranges: Sequence[int] | None,
+    fill: complex,
+    out: Tensor | None = None,
+    misses: Tensor | None = None,
+) -> Tensor | None:
+    native = native_modules[table.device]
+    result: Tensor = native.gather(table, ids, _triples(ranges), fill, out, misses, True)
+    return result if out is None else None
+
+
+@operator("masked_put(Tensor(a!) table, Tensor ids, Tensor rows, Tensor(b!)? misses) -> ()")
+def _put_kernel(table: Tensor, ids: Tensor, rows: Tensor, misses: Tensor | None) -> None:
+    native_modules[table.device].put(table, ids, rows, misses, True)
+
+
+@operator(
+    "masked_repeat_into(Tensor rows, Tensor repeats, SymInt output_size, Tensor(a!) out, "
+    "Tensor(b!)? misses) -> ()"
+)
+def _repeat_kernel(
+    rows: Tensor, repeats: Tensor, output_size: int, out: Tensor, misses: Tensor | None
+) -> None:
+    native_modules[rows.device].repeat(rows, repeats, output_size, out, misses, True)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    table, ids, ctx.ranges, _ = inputs
+    ctx.table_shape = table.shape
+    ctx.save_for_backward(ids)
+
+
+def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (ids,) = ctx.saved_tensors
+    count, *row_shape = ctx.table_shape
+    # Rows are numbered from 1, which leaves 0 to the bad ids as the embedding's padding row.
+    numbers = torch.arange(1, count + 1, device=ids.device)
+    rows = _ops.masked_gather(numbers, ids, ctx.ranges, 0).flatten()
+    flat = grad.reshape(rows.shape[0], torch.Size(row_shape).numel())
+    summed = torch.ops.aten.embedding_dense_backward(flat, rows, count + 1, 0, False)
+    return summed[1:].reshape(ctx.table_shape), None, None, None
+
+
+torch.library.register_autograd(
+    "hwsafe::masked_gather", _gather_backward, setup_context=_save_for_backward
+)
+
+
+def gather(
+    table: Tensor,
+    ids: Tensor,
+    ranges: Sequence[Sequence[int]] | None,
+    fill: complex,
+    out: Tensor | None,
+    misses: Tensor | None,
+) -> Tensor:
+    if ranges is not None and any(len(entry) != 3 for entry in ranges):
+        raise ArgumentError("masked_gather: ranges must hold (first_id, end_id, first_row)")
+    flat = None if ranges is None else [bound for entry in ranges for bound in entry]
+    if out is not None:
+        refuse_gradients("masked_gather with out", table=table)
+        require_writable("masked_gather", "out", out)
+    elif misses is None or needs_gradient(table):
+        result: Tensor = _ops.masked_gather(table, ids, flat, fill)
+        if misses is not None:
+            # An operator that writes cannot have a gradient, so empty rows count the misses.
+            hollow = table.new_empty((table.shape[0], 0))
+            _ops.masked_gather_into(hollow, ids, flat, 0, _gathered(hollow, ids), misses)
+        return result
+    else:
+        out = _gathered(table, ids)
+    _ops.masked_gather_into(table, ids, flat, fill, out, misses)
+    return out
+
+
+def put(table: Tensor, ids: Tensor, rows: Tensor, misses: Tensor | None) -> Tensor:
+    refuse_gradients("masked_put", rows=rows)
+    require_writable("masked_put", "table", table)
+    _ops.masked_put(table, ids, rows, misses)
+    return table
+
+
+def repeat(
+    rows: Tensor, repeats: Tensor, output_size: int, out: Tensor | None, misses: Tensor | None
+) -> Tensor:
+    if output_size < 0:
+        raise ArgumentError(f"masked_repeat: output_size is {output_size} but must not be negative")
+    if out is not None:
+        refuse_gradients("masked_repeat with out", rows=rows)
+        require_writable("masked_repeat", "out", out)
+    elif needs_gradient(rows):
+        numbers = torch.arange(1, rows.shape[0] + 1, device=rows.device)
+        sources = repeat(numbers, repeats, output_size, None, misses) - 1
+        return gather(rows, sources, None, 0, None, None)
+    else:
+        out = rows.new_empty((output_size, *rows.shape[1:]))
+    _ops.masked_repeat_into(rows, repeats, output_size, out, misses)
+    return out

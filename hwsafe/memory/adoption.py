@@ -1,0 +1,120 @@
+"""Moving tensors that already exist into a region."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as modules
+
+from hwsafe import _torch
+from hwsafe.containers import tensors_in
+from hwsafe.errors import ArgumentError
+from hwsafe.memory import gate, routing, tags
+from hwsafe.memory.arena import Arena
+from hwsafe.memory.tags import Tag
+
+_CALL = "adopt"
+# Torch's cache of the old memory is emptied whenever so much has moved.
+_RELEASE_AFTER_BYTES = 16 << 20
+
+
+def adopt(tag: Tag, tensors: Iterable[Tensor]) -> None:
+    with ExitStack() as held:
+        by_storage: dict[int, Tensor] = {}
+        for tensor in tensors:
+            if tensor.device.type != tag.device.type:
+                raise ArgumentError(
+                    f"{_CALL}: a tensor is on {tensor.device} but region {tag.name!r} is on "
+                    f"{tag.device.type}; move it there first"
+                )
+            storage, home = tensor.untyped_storage(), tags.tag_of(tensor)
+            if home is not None and home is not tag:
+                held.enter_context(gate.using(home))
+                home.require_awake(_CALL)
+            if home is not tag and storage.nbytes():
+                by_storage[_torch.storage_id(storage)] = tensor
+        held.enter_context(routing.routed(_CALL, ()))
+        # In order of address, the segments that they leave become empty soonest.
+        _move_all(tag, sorted(by_storage.values(), key=Tensor.data_ptr))
+
+
+def _move_all(tag: Tag, tensors: Sequence[Tensor]) -> None:
+    policy = tag.scrub_policy()
+    for device in {tensor.device for tensor in tensors}:
+        tag.arena(device).scrub_new_segments(policy)
+        tag.backend.synchronize(device)
+    views = _views_of([tensor for tensor in tensors if not _moves_in_place(tensor)])
+    moved = 0
+    for tensor in tensors:
+        size = tensor.untyped_storage().nbytes()
+        own_views = views.pop(_torch.storage_id(tensor.untyped_storage()), ())
+        _move(tag.arena(tensor.device), tensor, own_views)
+        if (moved := moved + size) >= _RELEASE_AFTER_BYTES or tensor is tensors[-1]:
+            tag.backend.empty_cache()
+            moved = 0
+
+
+def _moves_in_place(tensor: Tensor) -> bool:
+    """Whether torch can give the storage other memory, which every view of it then sees."""
+    return _torch.CAN_SWAP_MEMORY or (not tensor.is_cpu and tensor.untyped_storage().resizable())
+
+
+def _move(arena: Arena, tensor: Tensor, views: Iterable[Tensor]) -> None:
+    storage = tensor.untyped_storage()
+    size = storage.nbytes()
+    if not _torch.CAN_SWAP_MEMORY and _moves_in_place(tensor):
+        tensor.record_stream(torch.accelerator.current_stream(arena.device))
+        # Resizing reallocates and copies, even at the same size.
+        routing.allocate(_CALL, arena, size, lambda: storage.resize_(size))
+        arena.backend.synchronize(arena.device)
+        return
+    fresh = routing.allocate(
+        _CALL, arena, size, lambda: torch.empty(size, dtype=torch.uint8, device=arena.device)
+    ).untyped_storage()
+    fresh.copy_(storage)
+    arena.backend.synchronize(arena.device)
+    if _torch.CAN_SWAP_MEMORY:
+        _torch.swap_memory(storage, fresh)
+    for view in views:
+        with torch.inference_mode(view.is_inference()):
+            moved = torch.empty(0, dtype=view.dtype, device=view.device)
+            view.data = moved.set_(fresh, view.storage_offset(), view.shape, view.stride())
+
+
+def _views_of(tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
+    """Every tensor that Python knows on these storages, for a torch that cannot move them."""
+    views = {_torch.storage_id(tensor.untyped_storage()): [tensor] for tensor in tensors}
+    for found in gc.get_objects() if views else ():
+        if issubclass(type(found), Tensor) and _torch.has_storage(found):
+            views.get(_torch.storage_id(found.untyped_storage()), []).append(found)
+    return views
+
+
+@functools.cache
+def watch_placeholders() -> None:
+    """Loaders such as transformers' build a model on the meta device, and then fill it from other
+    threads or from a mapped file, neither of which a region's context sees. So the context notes
+    the placeholders, and adopts what has taken their places when it ends.
+    """
+
+    def note(module: torch.nn.Module, name: str, tensor: Tensor | None) -> None:
+        if tensor is not None and tensor.is_meta and (route := routing.innermost()):
+            route.placeholders.append((weakref.ref(module), name))
+
+    modules.register_module_parameter_registration_hook(note)
+    modules.register_module_buffer_registration_hook(note)
+
+
+def adopt_loaded(tag: Tag, route: routing.Route) -> None:
+    loaded = [getattr(module(), name, None) for module, name in route.placeholders]
+    strays = [
+        tensor
+        for tensor in tensors_in("safe_map", loaded)
+        if tensor.device.type == tag.device.type and tags.tag_of(tensor) is None
+    ]
+    if strays:
+        adopt(tag, strays)

@@ -1,0 +1,84 @@
+"""A backup's table of pages, and the extents into which they are grouped."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from hwsafe.memory import spans
+from hwsafe.memory.link import Link
+from hwsafe.memory.plan import Piece
+from hwsafe.memory.stores import STORE_BYTES, Store
+
+
+@dataclass(eq=False)
+class Extent:
+    """Pieces that share a store, and are moved by one launch."""
+
+    pieces: list[Piece]
+    size: int
+    rows: slice = field(default_factory=lambda: slice(0))
+    store: Future[Store] | None = None
+    store_size: int = 0
+    used: int = 0  # How much of the store has been written.
+    transferred: int = 0  # What a restore moves.
+    stale: bool = False  # Has pages that are newer on the device.
+    has_holes: bool = False  # Has rows for segments that were freed.
+
+
+def group(pieces: Sequence[Piece]) -> Iterator[Extent]:
+    extent = Extent([], 0)
+    for piece in pieces:
+        if extent.size + piece.end - piece.start > STORE_BYTES:
+            yield extent
+            extent = Extent([], 0)
+        extent.pieces.append(piece)
+        extent.size += piece.end - piece.start
+    if extent.pieces:
+        yield extent
+
+
+class PageTable:
+    """Rows of csrc/kernels/backup.h's Page, and a flag for each extent, in pinned memory."""
+
+    def __init__(self, link: Link, pages: int, extents: int) -> None:
+        self.extents = extents
+        dtype = link.native.PAGE
+        self._row_bytes: int = dtype.itemsize
+        memory, self._address = link.buffer(pages * self._row_bytes + extents)
+        self.pages: npt.NDArray[Any] = memory[: pages * self._row_bytes].view(dtype)
+        self._flags = memory[pages * self._row_bytes :]
+
+    @classmethod
+    def of(cls, link: Link, extents: Sequence[Extent], earlier: "PageTable | None") -> "PageTable":
+        """Gives each extent its rows. One that has a store brings them from `earlier`."""
+        page = link.native.PAGE_BYTES
+        bounds = spans.as_spans([piece[2:] for extent in extents for piece in extent.pieces])
+        counts = -((bounds[:, 0] - bounds[:, 1]) // page)
+        numbers, pieces = spans.expand(np.zeros_like(counts), counts)
+        table = cls(link, len(numbers), len(extents))
+        table.pages["address"] = starts = bounds[pieces, 0] + numbers * page
+        table.pages["bytes"] = np.minimum(bounds[pieces, 1] - starts, page)
+
+        ends = np.cumsum(counts)[np.cumsum([len(extent.pieces) for extent in extents]) - 1].tolist()
+        for number, (extent, first, end) in enumerate(zip(extents, [0, *ends], ends, strict=False)):
+            if extent.store is not None and earlier is not None:
+                table.pages[first:end] = earlier.pages[extent.rows]
+            extent.rows = slice(first, end)
+            table.pages["extent"][extent.rows] = number
+        return table
+
+    def arguments(self, rows: slice = slice(None)) -> tuple[int, int, int]:
+        """These rows as the kernels take them."""
+        first, end, _ = rows.indices(len(self.pages))
+        flags = self._address + self.pages.nbytes
+        return self._address + first * self._row_bytes, end - first, flags
+
+    def take_flags(self) -> list[int]:
+        """The extents whose flag a kernel has raised, which are then lowered."""
+        raised: list[int] = np.flatnonzero(self._flags).tolist()
+        self._flags[:] = 0
+        return raised

@@ -1,0 +1,44 @@
+"""What a sleep or a wake did, and what a region holds."""
+
+from dataclasses import dataclass
+
+from hwsafe.sizes import format_bytes
+
+
+@dataclass
+class Report:
+    """`tags` are the regions that changed state; a repeated call has none."""
+
+    call: str
+    tags: tuple[str, ...] = ()
+    bytes_freed: int = 0
+    bytes_mapped: int = 0
+    bytes_copied: int = 0
+    bytes_transferred: int = 0  # What the copied bytes came to once packed.
+    bytes_skipped: int = 0  # Already in the backup, and unchanged.
+    bytes_scrubbed: int = 0
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        amounts = [
+            f"{format_bytes(count)} {name}"
+            for name in ("freed", "mapped", "copied", "skipped", "scrubbed")
+            if (count := getattr(self, f"bytes_{name}"))
+        ]
+        rate = f" ({format_bytes(self.bytes_copied / self.seconds)}/s)" if self.bytes_copied else ""
+        done = ", ".join(amounts) or "nothing to do"
+        return f"{self.call} of {list(self.tags)}: {done} in {self.seconds:.3f} s{rate}"
+
+
+@dataclass(frozen=True)
+class RegionStats:
+    """In bytes, over all of a region's devices."""
+
+    asleep: bool
+    size: int  # Of its address ranges.
+    mapped: int  # Device memory that it holds now.
+    live: int  # What its tensors occupy.
+    discarded: int  # What its last sleep dropped from live tensors.
+    pinned: int  # The backup, by where it lies.
+    pageable: int
+    file: int

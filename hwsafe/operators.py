@@ -1,0 +1,46 @@
+"""Registering native calls with torch, so that they can be traced, compiled and differentiated."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from hwsafe.errors import ArgumentError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_library = torch.library.Library("hwsafe", "DEF")  # type: ignore[no-untyped-call]
+
+
+def operator(
+    schema: str, fake: Callable[..., Any] = lambda *arguments: None
+) -> Callable[[_Function], _Function]:
+    """Makes the decorated function the kernel of `torch.ops.hwsafe.<name>` on every device."""
+
+    def register(kernel: _Function) -> _Function:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+        _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"hwsafe::{name}", fake, lib=_library)
+        return kernel
+
+    return register
+
+
+def needs_gradient(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def require_writable(call: str, name: str, tensor: torch.Tensor) -> None:
+    refuse_gradients(call, **{name: tensor})
+    if not torch.compiler.is_compiling() and (tensor.is_conj() or tensor.is_neg()):
+        raise ArgumentError(
+            f"{call}: {name} is lazily negated or conjugated; write to a plain tensor"
+        )
+
+
+def refuse_gradients(call: str, **tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if needs_gradient(tensor):
+            raise ArgumentError(
+                f"{call}: {name} requires a gradient, which a write in place cannot give; "
+                f"use torch.no_grad()"
+            )
