@@ -1,0 +1,5 @@
+import sys
+
+from hwsafe.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The tests. Each cites the clause that it holds a backend to."""

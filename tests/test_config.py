@@ -1,0 +1,137 @@
+import threading
+
+import pytest
+import torch
+
+import hwsafe
+from hwsafe import config
+from hwsafe.conformance.harness import filled
+
+FILE = (
+    'version = 1\nscrub = "none"\nhost_budget = "1.5 GiB"\n[regions.kv_cache]\nscrub = "poison"\n'
+)
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    path = tmp_path / "hwsafe.toml"
+    monkeypatch.setenv("HWSAFE_CONFIG", str(path))
+    return lambda content: path.write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+
+
+def scrubs():
+    return config.settings().scrub, config.settings("kv_cache").scrub
+
+
+def test_each_source_beats_the_weaker_ones(write, monkeypatch):
+    write("")
+    assert scrubs() == ("zero", "zero")
+    write(FILE)
+    assert scrubs() == ("none", "poison")
+    monkeypatch.setenv("HWSAFE_SCRUB", " Zero ")
+    assert scrubs() == ("zero", "zero")
+    monkeypatch.setenv("HWSAFE_SCRUB", "kv_cache = none, poison")
+    assert scrubs() == ("poison", "none")
+    with hwsafe.configure(regions={"kv_cache": {"scrub": "zero"}}):
+        assert scrubs() == ("poison", "zero")
+        with hwsafe.configure(scrub="NONE"):
+            assert scrubs() == ("none", "none")
+    assert config.explain("kv_cache")["scrub"] == ("none", "HWSAFE_SCRUB")
+    assert config.settings().host_budget == 3 << 29
+
+
+def test_an_argument_beats_a_context_until_it_is_withdrawn():
+    region = hwsafe.safe_map("kv", on_sleep="discard")
+    tensor = region.empty(1, dtype=torch.int8)
+    for policy, value in (("zero", 0), (None, -1)):
+        hwsafe.scrub_on_wake(region, policy)
+        hwsafe.sleep()
+        with hwsafe.configure(scrub="poison"):
+            hwsafe.wake()
+        assert tensor.item() == value
+
+
+def test_a_context_stays_on_its_thread():
+    seen = []
+    with hwsafe.configure(scrub="poison"):
+        thread = threading.Thread(target=lambda: seen.append(config.settings().scrub))
+        thread.start()
+        thread.join()
+    assert seen == ["zero"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE.replace("\n", "\r\n"),
+        "\ufeff" + FILE,
+        FILE.upper(),
+        FILE.rstrip(),
+        FILE.replace('"none"', '" none "'),
+    ],
+)
+def test_a_file_as_editors_save_it(saved, write):
+    write(saved)
+    assert scrubs() == ("none", "poison")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (FILE.encode("utf-16"), "must be saved as UTF-8"),
+        ("scrub = zero", "as TOML.*line 1"),
+        ('scrub = "ones"', "scrub is 'ones' but must be one of 'zero', 'poison', 'none'"),
+        ("scrub = [1]", r"scrub is \[1\]"),
+        ('scrubs = "zero"', "'scrubs' is not one of the settings 'scrub'"),
+        ('scrub = "zero"\nSCRUB = "none"', "set twice"),
+        ('[regions]\nscrub = "zero"', "regions.scrub is 'zero' but must be a table"),
+        ('[regions.kv]\nhost_budget = "1GB"', "region 'kv': 'host_budget' is not one of"),
+        ("host_budget = -1", "a number of bytes"),
+        ('backup_dir = "/no/such/folder"', "a folder that exists"),
+        ("version = 2", "version is 2 but this hwsafe reads 1"),
+        pytest.param("#" * (2 << 20), "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(content, message, write):
+    write(content)
+    with pytest.raises(hwsafe.ConfigError, match=message) as raised:
+        config.settings()
+    assert "hwsafe.toml" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("HWSAFE_SCRUB", "zeros", "HWSAFE_SCRUB: scrub is 'zeros'"),
+        ("HWSAFE_SCRUBB", "zero", "HWSAFE_SCRUBB is not one of the variables HWSAFE_SCRUB,"),
+        ("HWSAFE_KEEP_BACKUP", "kv=maybe", "region 'kv': keep_backup is 'maybe'"),
+        ("HWSAFE_CONFIG", "/no/such/file", "No such file"),
+    ],
+)
+def test_a_bad_variable_changes_nothing(name, value, message, monkeypatch):
+    asleep, awake = hwsafe.safe_map("asleep"), hwsafe.safe_map("awake")
+    tensor = filled(asleep, torch.ones(2))
+    hwsafe.sleep(asleep)
+    with monkeypatch.context() as patch:
+        patch.setenv(name, value)
+        for call in (
+            hwsafe.sleep,
+            hwsafe.wake,
+            lambda: hwsafe.safe_map("new"),
+            lambda: awake.empty(1),
+        ):
+            with pytest.raises(hwsafe.ConfigError, match=message):
+                call()
+    assert [region.asleep for region in hwsafe.regions()] == [True, False]
+    hwsafe.wake()
+    assert tensor.tolist() == [1, 1]
+
+
+def test_a_bad_context_is_refused():
+    with (
+        pytest.raises(ValueError, match=r"hwsafe\.configure: 'scrubb'"),
+        hwsafe.configure(scrubb="zero"),
+    ):
+        pass

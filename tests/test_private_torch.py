@@ -1,0 +1,104 @@
+"""What hwsafe assumes of torch's private API."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hwsafe
+from hwsafe import _torch
+from hwsafe.conformance.harness import MIB, on_device, torch_module
+
+
+def test_the_exchange_table_is_a_capsule():
+    assert "dlpack_exchange_api" in repr(_torch.exchange_table())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_is_visible():
+    seen = []
+    assert (_torch.dispatch_modes(), _torch.is_tracing()) == (0, False)
+    with TorchDispatchMode():
+        assert _torch.dispatch_modes() == 1
+    torch.jit.trace(
+        lambda x: seen.append(_torch.is_tracing()) or x + 1, torch.ones(1), check_trace=False
+    )
+    assert seen == [True]
+
+
+def test_versions_are_bumped_and_inference_tensors_passed_over():
+    tensor = torch.ones(1)
+    with torch.inference_mode():
+        inference = torch.ones(1)
+    _torch.bump_versions((tensor, inference))
+    assert tensor._version == 1
+
+
+def test_the_quick_allocator(device):
+    tensor = _torch.empty_strided(device.type)((2, 3), (3, 1), torch.int16)
+    assert (tensor.shape, tensor.dtype, tensor.device) == ((2, 3), torch.int16, device)
+    assert tensor.untyped_storage().resizable()
+
+
+def test_a_storage_object_lives_and_counts_as_its_memory_does(device):
+    tensor = on_device([1, 2])
+    reference, number = (
+        weakref.ref(tensor.untyped_storage()),
+        _torch.storage_id(tensor.untyped_storage()),
+    )
+    view = tensor.detach()
+    del tensor
+    storage = reference()
+    assert _torch.has_storage(view)
+    assert (_torch.storage_id(storage), _torch.storage_holders(storage)) == (number, 2)
+    del view
+    assert _torch.storage_holders(storage) == 1
+    del storage
+    assert reference() is None
+
+
+@pytest.mark.skipif(not _torch.CAN_SWAP_MEMORY, reason="this torch cannot")
+def test_swapped_memory_reaches_every_view():
+    first, second = torch.zeros(2), torch.ones(2)
+    view = first[1:]
+    _torch.swap_memory(first.untyped_storage(), second.untyped_storage())
+    assert view.item() == 1
+
+
+def test_adopt_where_torch_cannot_swap_memory(monkeypatch):
+    monkeypatch.setattr(_torch, "CAN_SWAP_MEMORY", False)
+    weight = torch.nn.Parameter(torch.arange(6.0).view(2, 3))
+    view, region = weight.detach().view(torch.int32)[1], hwsafe.safe_map("weights", device="cpu")
+    region.adopt(weight)
+    assert hwsafe.region_of(view) is hwsafe.region_of(weight) is region
+    assert view.data_ptr() == weight[1].data_ptr()
+    assert (weight.sum().item(), weight.requires_grad) == (15, True)
+
+
+@pytest.mark.needs("streams")
+def test_the_current_device_and_stream(device):
+    side = torch_module().Stream()
+    with torch_module().stream(side):
+        assert _torch.current_stream_handle(device.type)(
+            device.index
+        ) == hwsafe.backend().stream_handle(side)
+    assert _torch.current_device(device.type)() == device.index
+
+
+@pytest.mark.needs("streams")
+def test_only_a_retired_pool_frees_its_segments(device):
+    backend = hwsafe.backend()
+    owner = backend.native.segments.open()
+    pool = _torch.make_pool(device.type, *backend.native.allocator_hooks(owner))
+    with torch_module().use_mem_pool(pool):
+        tensor = torch.empty(20 * MIB, dtype=torch.uint8, device=device)
+    (segment,) = _torch.pool_segments(device.type, pool.id)
+    assert segment["address"] == tensor.data_ptr()
+    del tensor
+    backend.empty_cache()
+    assert len(backend.native.segments.list(owner)) == 1
+    _torch.retire_pool(device, pool)
+    backend.empty_cache()
+    assert backend.native.segments.list(owner) == _torch.pool_segments(device.type, pool.id) == []
+    backend.native.segments.close(owner)
