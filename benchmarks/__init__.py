@@ -1,0 +1,1 @@
+"""hwsafe beside its peers, in one run. `python -m benchmarks --help` lists the parts."""
