@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Installed only where Python has no torch yet.
 TORCH := torch==2.13.0
-NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
+NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc cmake -type f)
 
 .PHONY: demo test lint bench clean
 
@@ -21,6 +21,8 @@ lint: .venv/installed .venv/tools
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks
+
+-include tests/*/targets.mk
 
 clean:
 	rm -rf .venv .cache build

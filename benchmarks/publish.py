@@ -60,8 +60,8 @@ def chart(part: dict) -> str:
             top += 14
         top += 10
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{top}" font-family="sans-serif" '
-        f'font-size="12">\n<rect width="720" height="{top}" fill="white"/>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{top}" '
+        f'font-family="sans-serif" font-size="12">\n<rect width="720" height="{top}" fill="white"/>\n'
         + "\n".join(shapes)
         + "\n</svg>\n"
     )

@@ -11,6 +11,7 @@ import torch
 
 import hwsafe
 from hwsafe import backends
+from hwsafe.backends import registry
 from hwsafe.backends.cuda import CudaBackend
 from hwsafe.conformance.harness import MIB, filled, in_child
 
@@ -59,7 +60,7 @@ def test_a_forked_child_leaves_its_parents_backup_alone():
 
 def test_a_missing_native_module_does_not_fall_back_to_the_host(monkeypatch):
     monkeypatch.setattr(CudaBackend, "why_absent", lambda self: None)
-    monkeypatch.setitem(backends.BACKENDS, "cuda", CudaBackend())
+    monkeypatch.setattr(registry, "load", registry.load.__wrapped__)
     monkeypatch.setitem(sys.modules, "hwsafe._native.cuda", None)
     monkeypatch.delenv("HWSAFE_BACKEND", raising=False)
     with pytest.raises(

@@ -6,23 +6,22 @@ from typing import Any
 
 import torch
 
+from hwsafe.backends import registry
 from hwsafe.backends.base import Backend
-from hwsafe.backends.cuda import CudaBackend
-from hwsafe.backends.host import HostBackend
 from hwsafe.errors import ArgumentError, BackendError, ConfigError, list_choices
 
-__all__ = ["BACKENDS", "Backend", "backend", "backend_of", "native_modules"]
-
-# In order of preference.
-BACKENDS: dict[str, Backend] = {one.name: one for one in (CudaBackend(), HostBackend())}
+__all__ = ["Backend", "backend", "backend_of", "native_modules"]
 
 
-def _detect() -> str:
-    if torch.version.hip and torch.cuda.device_count():
-        raise BackendError(
-            "this hwsafe has no ROCm backend; set HWSAFE_BACKEND=host to use the CPU"
-        )
-    return next(name for name, one in BACKENDS.items() if one.why_absent() is None)
+def _selected_name() -> str:
+    given = os.environ.get("HWSAFE_BACKEND", "")
+    name = given.strip().lower() or "auto"
+    if name == "auto":
+        return registry.detect()
+    if name not in registry.names():
+        choices = list_choices(["auto", *registry.names()])
+        raise ConfigError(f"HWSAFE_BACKEND is {given!r} but must be one of {choices}")
+    return name
 
 
 @functools.cache
@@ -32,12 +31,7 @@ def backend() -> Backend:
     Creates no device context. Raises `BackendError` if that backend cannot be used: an accelerator
     whose native module is missing does not fall back to the host.
     """
-    given = os.environ.get("HWSAFE_BACKEND", "")
-    name = given.strip().lower() or "auto"
-    if name != "auto" and name not in BACKENDS:
-        choices = list_choices(["auto", *BACKENDS])
-        raise ConfigError(f"HWSAFE_BACKEND is {given!r} but must be one of {choices}")
-    chosen = BACKENDS[_detect() if name == "auto" else name]
+    chosen = registry.load(_selected_name())
     if reason := chosen.why_unusable():
         raise BackendError(
             f"the {chosen.name} backend cannot be used: {reason}. "
@@ -48,7 +42,9 @@ def backend() -> Backend:
 
 @functools.cache
 def _backend_of_type(device_type: str) -> Backend | None:
-    fitting = (one for one in BACKENDS.values() if one.device_type == device_type)
+    # The selected one goes first, since two may serve one type of device.
+    candidates = [registry.load(_selected_name()), *registry.loadable()]
+    fitting = (one for one in candidates if one.device_type == device_type)
     return next((one for one in fitting if one.why_absent() is None), None)
 
 

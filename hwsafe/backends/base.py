@@ -36,8 +36,10 @@ class Backend(ABC):
     """One kind of device: `name`, and the `device` that tensors should be made on."""
 
     name: ClassVar[str]
+    api_version: ClassVar[int | None] = None  # A third party's states registry.API_VERSION.
     device_type: ClassVar[str]
     dlpack_device_type: ClassVar[int]
+    native_module: ClassVar[str]
     # Of "streams", "graphs" and "compile": what the conformance suite holds it to.
     capabilities: ClassVar[frozenset[str]]
     # What the settings of these names mean by "auto".
@@ -87,6 +89,10 @@ class Backend(ABC):
     def is_capturing(self) -> bool:
         """Whether the current stream is capturing a graph."""
 
+    def runtime(self) -> str:
+        """What the driver underneath is: "real", "translated" to another vendor's, or "simulated"."""
+        return "real"
+
     # The conformance suite's witness. These should not go through torch or the native module.
 
     def ask_driver_free_bytes(self) -> int:
@@ -109,7 +115,7 @@ class Backend(ABC):
     def native(self) -> Any:
         """The compiled module, with the few torch functions that it calls lent to it."""
         try:
-            module = importlib.import_module(f"hwsafe._native.{self.name}")
+            module = importlib.import_module(self.native_module)
         except ImportError as error:
             raise BackendError(
                 f"the native {self.name} module cannot be loaded ({error}); reinstall hwsafe on a "

@@ -19,6 +19,7 @@ class CudaBackend(AcceleratorBackend):
     name = "cuda"
     device_type = "cuda"
     dlpack_device_type = 2
+    native_module = "hwsafe._native.cuda"
 
     def why_absent(self) -> str | None:
         if torch.version.cuda is None:

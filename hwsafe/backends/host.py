@@ -45,6 +45,7 @@ class HostBackend(Backend):
     name = "host"
     device_type = "cpu"
     dlpack_device_type = 1
+    native_module = "hwsafe._native.host"
     capabilities = frozenset({"compile"})
     # A backup in memory would give nothing back.
     default_backup = "file"

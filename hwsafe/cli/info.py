@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import hwsafe
-from hwsafe import backends, config
+from hwsafe import config
+from hwsafe.backends import registry
 from hwsafe.cli.tables import print_table
 
 
@@ -16,8 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
-def _backend(backend: hwsafe.Backend) -> dict[str, Any]:
+def _backend(name: str) -> dict[str, Any]:
     try:
+        backend = registry.load(name)
         reason = backend.why_unusable()
         return {
             "usable": reason is None,
@@ -41,7 +43,7 @@ def gather() -> dict[str, Any]:
         "version": hwsafe.__version__,
         "torch": str(torch.__version__),
         "backend": None,
-        "backends": {name: _backend(one) for name, one in backends.BACKENDS.items()},
+        "backends": {name: _backend(name) for name in registry.names()},
         "settings": {},
         "regions": {},
         "errors": [],
