@@ -61,9 +61,8 @@ def chart(part: dict) -> str:
         top += 10
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{top}" '
-        f'font-family="sans-serif" font-size="12">\n<rect width="720" height="{top}" fill="white"/>\n'
-        + "\n".join(shapes)
-        + "\n</svg>\n"
+        f'font-family="sans-serif" font-size="12">\n'
+        f'<rect width="720" height="{top}" fill="white"/>\n' + "\n".join(shapes) + "\n</svg>\n"
     )
 
 

@@ -125,6 +125,9 @@ void read_rows(py::handle rows, const Argument& argument, const std::vector<int6
                int64_t width, T fill, T* out) {
   std::optional<py::array> array;
   if (!is_list(rows) && !lengths.empty()) array = as_array(rows, argument, 2);
+  if (array && array->itemsize() == sizeof(T) && array->flags() & py::array::c_style) {
+    return void(std::memcpy(out, array->data(), lengths.size() * width * sizeof(T)));
+  }
   for (std::size_t row = 0; row < lengths.size(); ++row, out += width) {
     if (array) {
       read_row(*array, row, argument, out, lengths[row]);

@@ -36,4 +36,20 @@ void report_failure(Action action) noexcept {
   }
 }
 
+// The same for giving a resource back, which is worth a second try before it is leaked.
+template <class Action>
+bool give_back(Action action) noexcept {
+  bool done = false;
+  try {
+    action();
+    done = true;
+  } catch (const std::exception&) {
+    report_failure([&] {
+      action();
+      done = true;
+    });
+  }
+  return done;
+}
+
 }  // namespace hwsafe

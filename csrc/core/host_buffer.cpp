@@ -27,12 +27,12 @@ HostBuffer::HostBuffer(std::size_t size, int device, bool pinned)
 HostBuffer::~HostBuffer() {
   // A forked child has no driver context, and may have other memory at this address.
   if (process::exiting || getpid() != process_) return;
-  if (device_address_) report_failure([&] { driver::unpin(device_, data_); });
-  unmap();
+  // Addresses that the driver still has registered must not be handed out again.
+  if (!device_address_ || give_back([&] { driver::unpin(device_, data_); })) unmap();
 }
 
 void HostBuffer::unmap() noexcept {
-  report_failure([&] { posix::unmap(data_, size_); });
+  give_back([&] { posix::unmap(data_, size_); });
 }
 
 }  // namespace hwsafe

@@ -191,7 +191,7 @@ void SegmentTable::Segment::release() {
 
 void SegmentTable::Segment::destroy() noexcept {
   if (process::exiting) return;
-  report_failure([&] {
+  give_back([&] {
     // Unlike a plain free, unmapping does not wait for kernels that still use the memory.
     if (mapped) driver::wait_for_device(mapping.device);
     release();

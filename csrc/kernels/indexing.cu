@@ -14,29 +14,38 @@ constexpr int64_t kResidentThreads = 1 << 18;
 // Searching the later ids costs the square of their number.
 constexpr int64_t kMaxSearchedIds = 1024;
 
-// A block takes kLanes >> log_lanes rows at a time, and one tile of `tile` pieces of each.
+// A block takes kLanes >> log_lanes rows at a time, and one tile of the pieces of each.
 struct Tiling {
   int64_t pieces;
   int log_lanes;
-  int tile;
 };
 
-struct Limits {
+constexpr int64_t kMaxBlocks = (int64_t{1} << 31) / kLanes;
+constexpr int64_t kMaxTiles = 65535;
+constexpr int kDeep = 4;
+
+// What an operation asks of the tiling.
+struct Wishes {
   int64_t min_lanes = 1;
-  int64_t max_blocks = (int64_t{1} << 31) / kLanes;
+  int64_t max_lanes = kLanes;
+  int64_t max_blocks = kMaxBlocks;
+  bool deep = false;
 };
 
-template <class Mover, class Finder>
+// With kOnce the grid covers the job, and the loops compile to nothing. A small job runs each
+// instruction once from a cold cache, so its time follows the length of the code.
+template <bool kOnce, int kDepth, class Mover, class Finder>
 __global__ void __launch_bounds__(kLanes)
-    move_rows(const Tiling tiling, HWSAFE_IN_PLACE Rows rows, HWSAFE_IN_PLACE Finder finder) {
+    move_rows(const Tiling tiling, HWSAFE_IN_PLACE Sides rows, HWSAFE_IN_PLACE Finder finder,
+              HWSAFE_IN_PLACE Mover mover) {
   __shared__ typename Finder::Shared shared;
   finder.prepare(rows, shared);
 
   const int lanes = 1 << tiling.log_lanes;
   const int lane = threadIdx.x & (lanes - 1);
-  const int64_t block_rows = kLanes >> tiling.log_lanes;
-  for (int64_t top = blockIdx.x * block_rows; top < rows.dense_rows;
-       top += gridDim.x * block_rows) {
+  const unsigned block_rows = kLanes >> tiling.log_lanes;
+  int64_t top = blockIdx.x * block_rows;
+  do {
     const int64_t index = top + (threadIdx.x >> tiling.log_lanes);
     const bool has_row = index < rows.dense_rows;
     const bool leads = has_row && lane == 0 && blockIdx.y == 0;
@@ -45,30 +54,38 @@ __global__ void __launch_bounds__(kLanes)
 
     char* dense = rows.dense + index * rows.dense_stride;
     char* table = row == kNoRow ? nullptr : rows.table + row * rows.table_stride;
-    for (int64_t start = int64_t{blockIdx.y} * tiling.tile; start < tiling.pieces;
-         start += int64_t{gridDim.y} * tiling.tile) {
-      const Pieces pieces{start + lane, lesser(start + tiling.tile, tiling.pieces), lanes};
-      Mover::template move<Finder::kToTable>(rows, Finder::kToTable ? table : dense,
-                                             Finder::kToTable ? dense : table, pieces);
-    }
-  }
+    int64_t start = blockIdx.y * lanes * kDepth;
+    do {
+      const Pieces pieces{start + lane, lesser(start + lanes * kDepth, tiling.pieces), lanes};
+      mover.template move<Finder::kToTable, kDepth>(rows, Finder::kToTable ? table : dense,
+                                                    Finder::kToTable ? dense : table, pieces);
+    } while (!kOnce && (start += gridDim.y * lanes * kDepth) < tiling.pieces);
+  } while (!kOnce && (top += gridDim.x * block_rows) < rows.dense_rows);
 }
 
 template <class Mover, class Finder>
-void launch_with(const Rows& rows, const Finder& finder, Limits limits, Stream stream) {
+void launch_with(const Sides& rows, const Finder& finder, const Mover& mover, Wishes wishes,
+                 Stream stream) {
   const int64_t pieces = Mover::count_pieces(rows);
   // A small job is bound by latency and wants every thread; a large one, by reads in flight.
-  const int64_t depth = pieces * rows.dense_rows > kResidentThreads ? kMaxDepth : 1;
-  const int64_t wanted = std::max(ceil_div(pieces, depth), limits.min_lanes);
-  int log_lanes = 0;
-  while ((1 << log_lanes) < std::min<int64_t>(wanted, kLanes)) ++log_lanes;
+  const bool deep = wishes.deep || pieces * rows.dense_rows > kResidentThreads;
+  const int64_t depth = deep ? kDeep : 1;
+  const int64_t wanted =
+      std::max(std::min(ceil_div(pieces, depth), wishes.max_lanes), wishes.min_lanes);
+  Tiling tiling{pieces, 0};
+  while ((1 << tiling.log_lanes) < wanted) ++tiling.log_lanes;
 
-  const int64_t tile = depth << log_lanes;
-  const int64_t tiles = std::clamp<int64_t>(ceil_div(pieces, tile), 1, 65535);
-  const int64_t groups = ceil_div<int64_t>(rows.dense_rows, kLanes >> log_lanes);
-  const int64_t blocks = std::max<int64_t>(std::min(groups, limits.max_blocks / tiles), 1);
-  launch<move_rows<Mover, Finder>>(stream, dim3(blocks, tiles),
-                                   Tiling{pieces, log_lanes, int(tile)}, rows, finder);
+  const int64_t tiles = std::max<int64_t>(ceil_div(pieces, depth << tiling.log_lanes), 1);
+  const int64_t groups = ceil_div<int64_t>(rows.dense_rows, kLanes >> tiling.log_lanes);
+  dim3 grid(1, std::min(tiles, kMaxTiles));
+  grid.x = std::max<int64_t>(std::min(groups, wishes.max_blocks / grid.y), 1);
+  if (grid.x < groups || grid.y < tiles) {
+    launch<move_rows<false, kDeep, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
+  } else if (deep) {
+    launch<move_rows<true, kDeep, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
+  } else {
+    launch<move_rows<true, 1, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
+  }
 }
 
 // The widest power of two, up to a vector, that divides every address a row is moved at.
@@ -81,33 +98,28 @@ int widest_unit(const Rows& rows) {
 }
 
 template <template <class> class Mover, class Finder>
-void launch_by_unit(int unit, const Rows& rows, const Finder& finder, Limits limits,
+void launch_by_unit(int unit, const Rows& rows, const Finder& finder, Wishes wishes,
                     Stream stream) {
-  switch (unit) {
-    case 16:
-      return launch_with<Mover<Vector>>(rows, finder, limits, stream);
-    case 8:
-      return launch_with<Mover<uint64_t>>(rows, finder, limits, stream);
-    case 4:
-      return launch_with<Mover<uint32_t>>(rows, finder, limits, stream);
-    case 2:
-      return launch_with<Mover<uint16_t>>(rows, finder, limits, stream);
-    default:
-      return launch_with<Mover<uint8_t>>(rows, finder, limits, stream);
-  }
+  const auto with = [&](auto piece) {
+    launch_with(rows, finder, Mover<decltype(piece)>{rows.shape}, wishes, stream);
+  };
+  if (unit == 16) return with(Vector{});
+  if (unit == 8) return with(uint64_t{});
+  if (unit == 4) return with(uint32_t{});
+  return unit == 2 ? with(uint16_t{}) : with(uint8_t{});
 }
 
 template <class Finder>
-void launch_rows(const Rows& rows, const Finder& finder, Limits limits, Stream stream) {
+void launch_rows(const Rows& rows, const Finder& finder, Wishes wishes, Stream stream) {
   const int unit = widest_unit(rows);
   if (rows.shape.axes > 0) {
-    launch_by_unit<StridedMover>(unit, rows, finder, limits, stream);
-  } else if (unit < 8 && rows.row_bytes >= ShiftingMover::kMinRowBytes * unit * 2 &&
-             rows.row_bytes / unit * rows.dense_rows > kResidentThreads) {
-    limits.min_lanes = std::max<int64_t>(limits.min_lanes, 16);
-    launch_with<ShiftingMover>(rows, finder, limits, stream);
+    launch_by_unit<StridedMover>(unit, rows, finder, wishes, stream);
+  } else if (unit < 8 && rows.row_bytes >= ShiftingMover::kMinRowBytes * unit &&
+             rows.row_bytes / unit * rows.dense_rows > kDeep * kResidentThreads) {
+    wishes.min_lanes = std::max<int64_t>(wishes.min_lanes, ShiftingMover::kMinLanes);
+    launch_with(rows, finder, ShiftingMover{}, wishes, stream);
   } else {
-    launch_by_unit<AlignedMover>(unit, rows, finder, limits, stream);
+    launch_by_unit<AlignedMover>(unit, rows, finder, wishes, stream);
   }
 }
 
@@ -133,7 +145,15 @@ __global__ void __launch_bounds__(kLanes)
 }  // namespace
 
 void gather(const Rows& rows, const IdRanges& ranges, Stream stream) {
-  if (rows.dense_rows > 0) launch_rows(rows, GatherFinder{ranges}, {}, stream);
+  if (rows.dense_rows == 0) return;
+  Wishes wishes;
+  // Where many ids repeat, narrow tiles keep a column of the whole table in cache between uses.
+  if (rows.row_bytes > 8192 && 4 * rows.dense_rows > rows.table_rows) wishes.max_lanes = 32;
+  if (ranges.count > 2) return launch_rows(rows, GatherFinder<IdRanges>{ranges}, wishes, stream);
+  const auto range = [&](int index) {
+    return index < ranges.count ? ranges.ranges[index] : IdRange{};
+  };
+  launch_rows(rows, GatherFinder<TwoRanges>{{range(0), range(1)}}, wishes, stream);
 }
 
 std::size_t put_scratch_bytes(const Rows& rows) {
@@ -150,7 +170,7 @@ void put(const Rows& rows, void* scratch, Stream stream) {
 
   const std::size_t bytes = put_scratch_bytes(rows);
   const LastWriters writers{static_cast<unsigned long long*>(scratch), bytes / 8 - 1};
-  const int64_t blocks = std::min(ceil_div<int64_t>(rows.dense_rows, kLanes), Limits{}.max_blocks);
+  const int64_t blocks = std::min(ceil_div<int64_t>(rows.dense_rows, kLanes), kMaxBlocks);
   driver::set_bytes(reinterpret_cast<Address>(scratch), 0, bytes, stream);
   launch<find_last_writers>(stream, dim3(blocks), rows.indices, rows.dense_rows, rows.table_rows,
                             writers);
@@ -175,7 +195,10 @@ void repeat(const Rows& rows, void* scratch, Stream stream) {
                       totals);
   }
   // Every block repeats the scan, so there are only enough of them to fill the device.
-  launch_rows(rows, finder, {1, 4 * kResidentThreads / kLanes}, stream);
+  Wishes wishes;
+  wishes.max_blocks = 4 * kResidentThreads / kLanes;
+  wishes.deep = finder.spans > kLanes;
+  launch_rows(rows, finder, wishes, stream);
 }
 
 }  // namespace hwsafe::kernels

@@ -12,22 +12,27 @@ inline constexpr int kMaxRanges = 16;
 inline constexpr int kMaxRowAxes = 8;
 inline constexpr int64_t kNoRow = -1;
 
-struct IdRanges {
-  struct Range {
-    int64_t first_id;
-    uint64_t length;
-    int64_t first_row;
-  };
-  int64_t count;
-  Range ranges[kMaxRanges];
+struct IdRange {
+  int64_t first_id;
+  uint64_t length;
+  int64_t first_row;
 
   HWSAFE_INLINE int64_t row_of(int64_t id) const {
-    for (int index = 0; index < count; ++index) {
-      // Unsigned, so that ids at either extreme fail the one comparison without overflow.
-      const uint64_t offset = uint64_t(id) - uint64_t(ranges[index].first_id);
-      if (offset < ranges[index].length) return ranges[index].first_row + int64_t(offset);
-    }
-    return kNoRow;
+    // Unsigned, so that ids at either extreme fail the one comparison without overflow.
+    const uint64_t offset = uint64_t(id) - uint64_t(first_id);
+    return offset < length ? first_row + int64_t(offset) : kNoRow;
+  }
+};
+
+// They are disjoint, so at most one has a row for an id.
+struct IdRanges {
+  int64_t count;
+  IdRange ranges[kMaxRanges];
+
+  HWSAFE_INLINE int64_t row_of(int64_t id) const {
+    int64_t row = kNoRow;
+    for (int index = 0; index < count; ++index) row = greater(row, ranges[index].row_of(id));
+    return row;
   }
 };
 
@@ -50,7 +55,7 @@ struct RowShape {
 };
 
 // Strides are in bytes. Dense rows are contiguous; the two sides do not overlap.
-struct Rows {
+struct Sides {
   char* table;
   int64_t table_stride;
   int64_t table_rows;
@@ -61,6 +66,9 @@ struct Rows {
   int64_t* misses;  // Optional.
   Pattern fill;
   Integers indices;  // Ids, one for each dense row; or repeats, one for each table row.
+};
+
+struct Rows : Sides {
   RowShape shape;
 };
 

@@ -5,10 +5,8 @@
 
 namespace hwsafe::kernels {
 
-// Pieces that a thread loads before it stores any, to keep enough reads in flight.
-inline constexpr int kMaxDepth = 4;
-
-// The thread's pieces are first, first + step, ... up to `end`; there are at most kMaxDepth.
+// The thread's pieces are first, first + step, ... up to `end`. There are at most kDepth, and it
+// loads them all before it stores any, to keep enough reads in flight.
 struct Pieces {
   int64_t first;
   int64_t end;
@@ -27,22 +25,24 @@ __device__ Unit fill_unit(const Pattern& fill, const void* target) {
 // Contiguous rows whose addresses and length are multiples of the unit.
 template <class Unit>
 struct AlignedMover {
-  static int64_t count_pieces(const Rows& rows) { return rows.row_bytes / sizeof(Unit); }
+  explicit AlignedMover(const RowShape&) {}
 
-  template <bool kToTable>
-  static __device__ void move(const Rows& rows, char* target, const char* source, Pieces pieces) {
+  static int64_t count_pieces(const Sides& rows) { return rows.row_bytes / sizeof(Unit); }
+
+  template <bool kToTable, int kDepth>
+  __device__ void move(const Sides& rows, char* target, const char* source, Pieces pieces) const {
     auto* to = reinterpret_cast<Unit*>(target);
     const auto* from = reinterpret_cast<const Unit*>(source);
-    Unit held[kMaxDepth];
+    Unit held[kDepth];
     HWSAFE_UNROLL
-    for (int depth = 0; depth < kMaxDepth; ++depth) {
+    for (int depth = 0; depth < kDepth; ++depth) {
       const int64_t piece = pieces.first + depth * pieces.step;
       if (piece < pieces.end) {
         held[depth] = from ? from[piece] : fill_unit<Unit>(rows.fill, to + piece);
       }
     }
     HWSAFE_UNROLL
-    for (int depth = 0; depth < kMaxDepth; ++depth) {
+    for (int depth = 0; depth < kDepth; ++depth) {
       const int64_t piece = pieces.first + depth * pieces.step;
       if (piece < pieces.end) to[piece] = held[depth];
     }
@@ -54,11 +54,12 @@ struct AlignedMover {
 struct ShiftingMover {
   static constexpr int kEdge = 32;
   static constexpr int kMinRowBytes = 4 * kEdge;
+  static constexpr int kMinLanes = 16;
 
-  static int64_t count_pieces(const Rows& rows) { return (rows.row_bytes - kEdge) / 16; }
+  static int64_t count_pieces(const Sides& rows) { return (rows.row_bytes - kEdge) / 16; }
 
-  template <bool kToTable>
-  static __device__ void move(const Rows& rows, char* target, const char* source, Pieces pieces) {
+  template <bool kToTable, int kDepth>
+  __device__ void move(const Sides& rows, char* target, const char* source, Pieces pieces) const {
     // The body starts 16 to 31 bytes in and ends 16 to 31 bytes early.
     const int head = 16 + (-reinterpret_cast<std::uintptr_t>(target) & 15);
     const int64_t body = (rows.row_bytes - head - 16) / 16;
@@ -66,24 +67,19 @@ struct ShiftingMover {
     const auto* from = reinterpret_cast<const Vector*>(source + head - shift);
     const int64_t end = lesser(pieces.end, body);
 
-    Vector low[kMaxDepth], high[kMaxDepth];
+    Vector low[kDepth], high[kDepth];
     HWSAFE_UNROLL
-    for (int depth = 0; depth < kMaxDepth; ++depth) {
+    for (int depth = 0; depth < kDepth; ++depth) {
       const int64_t piece = pieces.first + depth * pieces.step;
       if (source && piece < end) {
         low[depth] = from[piece];
         high[depth] = from[piece + 1];
       }
     }
-    if (pieces.first < pieces.step) {
-      const int64_t tail = head + body * 16;
-      for (int edge = pieces.first; edge < head + rows.row_bytes - tail; edge += pieces.step) {
-        const int64_t byte = edge < head ? edge : tail + edge - head;
-        target[byte] = source ? source[byte] : fill_unit<char>(rows.fill, target + byte);
-      }
-    }
+    if (pieces.first < kMinLanes)
+      move_edges(rows, target, source, head, head + body * 16, pieces.first);
     HWSAFE_UNROLL
-    for (int depth = 0; depth < kMaxDepth; ++depth) {
+    for (int depth = 0; depth < kDepth; ++depth) {
       const int64_t piece = pieces.first + depth * pieces.step;
       if (piece < end) {
         reinterpret_cast<Vector*>(target + head)[piece] =
@@ -93,6 +89,22 @@ struct ShiftingMover {
   }
 
  private:
+  static __device__ void move_edges(const Sides& rows, char* target, const char* source, int head,
+                                    int64_t tail, int lane) {
+    const int64_t bytes[] = {lane, lane + 16, tail + lane, tail + lane + 16};
+    const bool inside[] = {true, bytes[1] < head, true, bytes[3] < rows.row_bytes};
+    char held[4];
+    HWSAFE_UNROLL
+    for (int edge = 0; edge < 4; ++edge) {
+      if (!inside[edge]) continue;
+      held[edge] = source ? source[bytes[edge]] : fill_unit<char>(rows.fill, target + bytes[edge]);
+    }
+    HWSAFE_UNROLL
+    for (int edge = 0; edge < 4; ++edge) {
+      if (inside[edge]) target[bytes[edge]] = held[edge];
+    }
+  }
+
   // Bytes [shift, shift + 16) of the 32 in `low` and `high`.
   static __device__ Vector cut(Vector low, Vector high, int shift) {
     const bool far = shift >= 8;
@@ -108,13 +120,15 @@ struct ShiftingMover {
 // Table rows that are not contiguous.
 template <class Unit>
 struct StridedMover {
-  static int64_t count_pieces(const Rows& rows) { return rows.row_bytes / sizeof(Unit); }
+  RowShape shape;
 
-  template <bool kToTable>
-  static __device__ void move(const Rows& rows, char* target, const char* source, Pieces pieces) {
+  static int64_t count_pieces(const Sides& rows) { return rows.row_bytes / sizeof(Unit); }
+
+  template <bool kToTable, int kDepth>
+  __device__ void move(const Sides& rows, char* target, const char* source, Pieces pieces) const {
     for (int64_t piece = pieces.first; piece < pieces.end; piece += pieces.step) {
       const int64_t dense = piece * sizeof(Unit);
-      const int64_t table = rows.shape.offset_of(dense);
+      const int64_t table = shape.offset_of(dense);
       auto* to = reinterpret_cast<Unit*>(target + (kToTable ? table : dense));
       *to = source ? *reinterpret_cast<const Unit*>(source + (kToTable ? dense : table))
                    : fill_unit<Unit>(rows.fill, to);

@@ -68,6 +68,3 @@ class AcceleratorBackend(Backend):
             device_type=stream.device_type,
         )
         return int(getattr(own, f"{self.device_type}_stream"))
-
-    def allocate_library_workspaces(self) -> None:
-        """Makes libraries take now the scratch memory that they would keep from inside a region."""

@@ -89,8 +89,11 @@ class Backend(ABC):
     def is_capturing(self) -> bool:
         """Whether the current stream is capturing a graph."""
 
+    def allocate_library_workspaces(self, device: torch.device) -> None:  # noqa: B027
+        """Makes libraries take now the scratch memory that they would keep from inside a region."""
+
     def runtime(self) -> str:
-        """What the driver underneath is: "real", "translated" to another vendor's, or "simulated"."""
+        """Whether the driver is "real", "translated" to another vendor's, or "simulated"."""
         return "real"
 
     # The conformance suite's witness. These should not go through torch or the native module.

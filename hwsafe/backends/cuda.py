@@ -54,8 +54,10 @@ class CudaBackend(AcceleratorBackend):
             _checked(driver.cuMemRelease(handle))
         return not status
 
-    def allocate_library_workspaces(self) -> None:
-        torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+    def allocate_library_workspaces(self, device: torch.device) -> None:
+        # cuBLAS has one for each thread and stream, and cuBLASLt, which a bias selects, another.
+        square = torch.zeros(16, 16, dtype=torch.float16, device=device)
+        torch.addmm(square[0], square @ square, square)
 
 
 def _version(number: int) -> str:

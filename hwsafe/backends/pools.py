@@ -43,8 +43,6 @@ class PoolAllocator:
     @contextmanager
     def route(self) -> Iterator[None]:
         backend, module = self._backend, self._backend.torch_module
-        with module.device(self._device):
-            backend.allocate_library_workspaces()
         pool = self._borrow()
         before = backend.native.segments.bytes_allocated(self._owner)
         try:

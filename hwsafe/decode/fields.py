@@ -42,14 +42,14 @@ class Kind(NamedTuple):
     role: Role
     per: Literal["request", "token", "page"]
     fill: int | str = 0  # A value, or the attribute of a Layout that holds it.
-    offsets: bool = False  # Has one entry more.
+    offsets: int = 0  # 1 for offsets, which have one entry more.
     ndim: int = 1
     per_group: bool = False
 
 
 KINDS: Mapping[str, Kind] = {
-    "query_start_loc": Kind(Role.QUERY_OFFSETS, "request", offsets=True),
-    "state_query_start_loc": Kind(Role.STATE_OFFSETS, "request", offsets=True),
+    "query_start_loc": Kind(Role.QUERY_OFFSETS, "request", offsets=1),
+    "state_query_start_loc": Kind(Role.STATE_OFFSETS, "request", offsets=1),
     "seq_lens": Kind(Role.SEQ_LENS, "request"),
     "block_table": Kind(Role.BLOCK_TABLE, "request", "block", ndim=2, per_group=True),
     "slot_mapping": Kind(Role.SLOTS, "token", "slot", per_group=True),
@@ -57,12 +57,12 @@ KINDS: Mapping[str, Kind] = {
     "input_ids": Kind(Role.PLAIN, "token", "input_id"),
     "state_indices": Kind(Role.PLAIN, "request", "state_index"),
     "is_padding": Kind(Role.IS_PADDING, "token", 1),
-    "kv_indptr": Kind(Role.PAGE_OFFSETS, "request", offsets=True),
+    "kv_indptr": Kind(Role.PAGE_OFFSETS, "request", offsets=1),
     "kv_indices": Kind(Role.PAGE_INDICES, "page"),
     "kv_last_page_lens": Kind(Role.LAST_PAGE_LENS, "request"),
-    "sparse_kv_indptr": Kind(Role.SPARSE_OFFSETS, "token", offsets=True),
+    "sparse_kv_indptr": Kind(Role.SPARSE_OFFSETS, "token", offsets=1),
     "sparse_kv_last_page_lens": Kind(Role.SPARSE_LAST_PAGE_LENS, "token", 1),
-    "token_query_start_loc": Kind(Role.TOKEN_OFFSETS, "token", offsets=True),
+    "token_query_start_loc": Kind(Role.TOKEN_OFFSETS, "token", offsets=1),
     "token_to_request": Kind(Role.TOKEN_REQUESTS, "token"),
     "token_seq_lens": Kind(Role.TOKEN_SEQ_LENS, "token"),
     "token_block_table": Kind(Role.TOKEN_BLOCK_TABLE, "token", "block", ndim=2),

@@ -40,6 +40,7 @@ class Arena:
         self.kept = spans.as_spans([])  # What the last sleep backed up,
         self.discarded = 0  # and how many live bytes it did not.
         self._held: list[Any] = []
+        self._dropping: threading.Thread | None = None
 
     def segments(self) -> list[Any]:
         return self.table.list(self.owner)  # type: ignore[no-any-return]
@@ -70,8 +71,11 @@ class Arena:
 
     def save(self, live: spans.Integers, offload: bool, settings: Settings, job: Job) -> None:
         plan = self._plan(live if offload else live[:0])
-        with self._updating(settings) as backup:
-            backup.save(self._pieces(plan), job)
+        if pieces := self._pieces(plan):
+            with self._updating(settings) as backup:
+                backup.save(pieces, job)
+        else:
+            self.drop_backup(in_background=True)
         self.kept = plan.kept()
         self.discarded = max(spans.total(live) - spans.total(self.kept), 0)
 
@@ -132,9 +136,12 @@ class Arena:
     def drop_backup(self, *, in_background: bool = False) -> None:
         backup, self.backup = self.backup, None
         if backup is not None and in_background:
-            threading.Thread(target=backup.drop, name="hwsafe-unpin").start()
+            self._dropping = threading.Thread(target=backup.drop, name="hwsafe-unpin")
+            self._dropping.start()
         elif backup is not None:
             backup.drop()
+        elif self._dropping is not None and not in_background:
+            self._dropping.join()  # Its memory counts against the budget until then.
 
     def close(self) -> None:
         self.drop_backup()

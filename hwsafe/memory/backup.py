@@ -62,7 +62,8 @@ class Backup:
             if size := self._lay_out(self._table, extent):
                 # Where there is nothing to overlap, threads would only add their start-up.
                 submit = workers.submit if len(changed) > 1 else _run_now
-                extent.store, extent.store_size = submit(self._stores.make, size), size
+                old, extent.store = [extent.store], None
+                extent.store, extent.store_size = submit(self._replace, old, size), size
         workers.shutdown(wait=False)
         return [extent.store for extent in self._extents if extent.store is not None]
 
@@ -191,10 +192,11 @@ class Backup:
         extent.stale = True
         extent.used = int(pages["offset"][-1] + pages["stored"][-1])
         extent.transferred = int(pages["stored"].sum())
-        if fits:
-            return 0
-        extent.store = None  # Freed before its successor is made.
-        return _store_size(needed)
+        return 0 if fits else _store_size(needed)
+
+    def _replace(self, old: list[Future[Store] | None], size: int) -> Store:
+        old.clear()  # Unpinning is slow too, and has to come first for the budget's sake.
+        return self._stores.make(size)
 
     def _save_extent(self, table: PageTable, extent: Extent, lane: Lane, job: Job) -> int:
         store = _store_of(extent)
@@ -230,9 +232,9 @@ def _store_of(extent: Extent) -> Store:
     return extent.store.result()
 
 
-def _run_now(make: Callable[[int], Store], size: int) -> Future[Store]:
+def _run_now(make: Callable[..., Store], *arguments: object) -> Future[Store]:
     future: Future[Store] = Future()
-    future.set_result(make(size))
+    future.set_result(make(*arguments))
     return future
 
 

@@ -225,6 +225,10 @@ class Region:
         adoption.watch_placeholders()
         with self._awake("safe_map"):
             self._arena("safe_map", None)
+            refuse_capture("safe_map", [self._tag])
+            with routing.routed("safe_map", ()):
+                for device in self._tag.arenas:
+                    self._tag.backend.allocate_library_workspaces(device)
             with routing.routed("safe_map", list(self._tag.arenas.values())) as route:
                 yield
             adoption.adopt_loaded(self._tag, route)
