@@ -55,6 +55,13 @@ macro(hwsafe_enable switch language result)
   message(STATUS "hwsafe: ${switch}=${wanted}, building it: ${${result}}")
 endmacro()
 
+# A conformance report names the commit that it tested. An editable install asks git instead.
+if(SKBUILD_STATE STREQUAL "wheel")
+  execute_process(COMMAND git describe --always --dirty --abbrev=40 --exclude=*
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_FILE ${PROJECT_BINARY_DIR}/commit.txt ERROR_QUIET)
+  install(FILES ${PROJECT_BINARY_DIR}/commit.txt DESTINATION hwsafe)
+endif()
+
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 hwsafe_add_backend(host
   csrc/host/backup.cpp

@@ -5,13 +5,16 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 NATIVE := CMakeLists.txt pyproject.toml $(shell find csrc cmake -type f)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-install lint bench clean
 
 demo: .venv/installed
 	$(BIN)/hwsafe demo
 
 test: .venv/installed .venv/tools
 	$(BIN)/python -m pytest
+
+test-install: .venv/installed .venv/tools
+	$(BIN)/python -m pytest -m install
 
 lint: .venv/installed .venv/tools
 	$(BIN)/python -m ruff check .

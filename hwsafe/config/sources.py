@@ -76,17 +76,21 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Source]:
         yield source
 
 
-def from_file(path: str) -> Source:
+def read_toml(purpose: str, path: str) -> dict[str, object]:
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
         if len(content) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        table = tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        raise ConfigError(f"HWSAFE_CONFIG: {path} must be saved as UTF-8: {error}") from None
+        raise ConfigError(f"{purpose}: {path} must be saved as UTF-8: {error}") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"HWSAFE_CONFIG: cannot read {path} as TOML: {error}") from None
+        raise ConfigError(f"{purpose}: cannot read {path} as TOML: {error}") from None
+
+
+def from_file(path: str) -> Source:
+    table = read_toml("HWSAFE_CONFIG", path)
     for key in [key for key in table if key.lower() == "version"]:
         if (version := table.pop(key)) != FILE_VERSION:
             raise ConfigError(

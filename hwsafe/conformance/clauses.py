@@ -51,4 +51,5 @@ CLAUSES: Mapping[str, str] = {
     "step.no-sync": "No per-step call waits for the device.",
     "step.graphs": "Per-step calls replay in a graph.",
     "step.compile": "Per-step calls are valid operators, and compile to one graph.",
+    "parity": "One seeded set of inputs gives the host's bits and exception types.",
 }

@@ -1,5 +1,6 @@
 """The pytest plugin of the suite: its markers and fixtures. Load it with `-p`."""
 
+import os
 from collections.abc import Iterator
 
 import hypothesis
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import hwsafe
+from hwsafe.config.schema import SETTINGS
 from hwsafe.conformance import harness
 from hwsafe.conformance.clauses import CLAUSES
 
@@ -58,7 +60,11 @@ def device() -> torch.device:
 
 
 @pytest.fixture(autouse=True)
-def _isolated(request: pytest.FixtureRequest) -> Iterator[None]:
+def _isolated(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    # The cases assume the default settings, whatever this machine's operator has chosen.
+    for name in [name for name in os.environ if name.startswith("HWSAFE_")]:
+        if name.removeprefix("HWSAFE_").lower() in {*SETTINGS, "config"} - {"backup_dir"}:
+            monkeypatch.delenv(name)
     torch.manual_seed(0)
     harness.unprovoked.clear()
     yield
