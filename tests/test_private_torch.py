@@ -66,6 +66,13 @@ def test_swapped_memory_reaches_every_view():
     assert view.item() == 1
 
 
+def test_adopt_leaves_no_numpy_array_dangling():
+    tensor = torch.ones(16 * MIB)
+    array = tensor.numpy()
+    hwsafe.safe_map("weights", device="cpu").adopt(tensor)
+    assert array.all()
+
+
 def test_adopt_where_torch_cannot_swap_memory(monkeypatch):
     monkeypatch.setattr(_torch, "CAN_SWAP_MEMORY", False)
     weight = torch.nn.Parameter(torch.arange(6.0).view(2, 3))

@@ -52,6 +52,8 @@ class Layout:
                 require_size("Layout", name, getattr(self, name))
         if self.max_query_len is not None and self.offsets != "spread":
             raise ArgumentError("Layout: max_query_len applies only to offsets='spread'")
+        for name in ("may_be_stale", "int64_fields"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         for name in _FILLS:
             if not isinstance(fill := getattr(self, name), int | None):
                 raise ArgumentError(f"Layout: {name} is {fill!r} but must be an integer or None")

@@ -79,6 +79,9 @@ def _move(arena: Arena, tensor: Tensor, views: Iterable[Tensor]) -> None:
     arena.backend.synchronize(arena.device)
     if _torch.CAN_SWAP_MEMORY:
         _torch.swap_memory(storage, fresh)
+        # An export to NumPy makes a storage fixed and holds it, but keeps the old address.
+        if not fresh.resizable() and _torch.storage_holders(storage) > 2:
+            weakref.finalize(storage, lambda old: None, fresh)
     for view in views:
         with torch.inference_mode(view.is_inference()):
             moved = torch.empty(0, dtype=view.dtype, device=view.device)
