@@ -62,6 +62,11 @@ def stall(device_type: str, cycles: int) -> bool:
     return spin is not None
 
 
+def _leak(*objects: object) -> None:
+    for one in objects:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(one))
+
+
 def make_pool(device_type: str, allocate_hook: int, free_hook: int) -> Any:
     """A MemPool on the current device that takes its segments from the hooks.
 
@@ -70,7 +75,7 @@ def make_pool(device_type: str, allocate_hook: int, free_hook: int) -> Any:
     """
     allocator = getattr(_C, f"_{device_type}_customAllocator")(allocate_hook, free_hook)
     pool = getattr(torch, device_type).MemPool(allocator)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((pool, allocator)))
+    _leak(pool, allocator)
     return pool
 
 
@@ -82,4 +87,7 @@ def retire_pool(device: torch.device, pool: Any) -> None:
 def pool_segments(device_type: str, pool_id: tuple[int, int]) -> list[dict[str, Any]]:
     # Torch 2.10 always copies the allocation history as well.
     brief = {"include_traces": False} if torch.__version__ >= "2.11" else {}
+    # Torch drops a reference to each argument that it does not own (pytorch#196366), which
+    # corrupts the heap once pool ids are past 256 and are no longer shared integers.
+    _leak(*pool_id, False)
     return list(getattr(torch, device_type).memory_snapshot(pool_id, **brief))

@@ -1,5 +1,6 @@
 """What hwsafe assumes of torch's private API."""
 
+import sys
 import weakref
 
 import pytest
@@ -91,6 +92,15 @@ def test_the_current_device_and_stream(device):
             device.index
         ) == hwsafe.backend().stream_handle(side)
     assert _torch.current_device(device.type)() == device.index
+
+
+@pytest.mark.needs("streams")
+def test_a_snapshot_takes_no_reference_from_a_large_pool_id(device):
+    on_device([1])
+    number = int("1000000")
+    before = sys.getrefcount(number)
+    assert _torch.pool_segments(device.type, (0, number)) == []
+    assert sys.getrefcount(number) >= before
 
 
 @pytest.mark.needs("streams")
