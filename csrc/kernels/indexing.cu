@@ -4,6 +4,7 @@
 
 #include "kernels/row_finders.cuh"
 #include "kernels/row_movers.cuh"
+#include "kernels/small_gather.cuh"
 #include "launch.cuh"
 
 namespace hwsafe::kernels {
@@ -32,9 +33,7 @@ struct Wishes {
   bool deep = false;
 };
 
-// With kOnce the grid covers the job, and the loops compile to nothing. A small job runs each
-// instruction once from a cold cache, so its time follows the length of the code.
-template <bool kOnce, int kDepth, class Mover, class Finder>
+template <int kDepth, class Mover, class Finder>
 __global__ void __launch_bounds__(kLanes)
     move_rows(const Tiling tiling, HWSAFE_IN_PLACE Sides rows, HWSAFE_IN_PLACE Finder finder,
               HWSAFE_IN_PLACE Mover mover) {
@@ -59,8 +58,8 @@ __global__ void __launch_bounds__(kLanes)
       const Pieces pieces{start + lane, lesser(start + lanes * kDepth, tiling.pieces), lanes};
       mover.template move<Finder::kToTable, kDepth>(rows, Finder::kToTable ? table : dense,
                                                     Finder::kToTable ? dense : table, pieces);
-    } while (!kOnce && (start += gridDim.y * lanes * kDepth) < tiling.pieces);
-  } while (!kOnce && (top += gridDim.x * block_rows) < rows.dense_rows);
+    } while ((start += gridDim.y * lanes * kDepth) < tiling.pieces);
+  } while ((top += gridDim.x * block_rows) < rows.dense_rows);
 }
 
 template <class Mover, class Finder>
@@ -79,13 +78,9 @@ void launch_with(const Sides& rows, const Finder& finder, const Mover& mover, Wi
   const int64_t groups = ceil_div<int64_t>(rows.dense_rows, kLanes >> tiling.log_lanes);
   dim3 grid(1, std::min(tiles, kMaxTiles));
   grid.x = std::max<int64_t>(std::min(groups, wishes.max_blocks / grid.y), 1);
-  if (grid.x < groups || grid.y < tiles) {
-    launch<move_rows<false, kDeep, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
-  } else if (deep) {
-    launch<move_rows<true, kDeep, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
-  } else {
-    launch<move_rows<true, 1, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
-  }
+  if (deep)
+    return launch<move_rows<kDeep, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
+  launch<move_rows<1, Mover, Finder>>(stream, grid, tiling, rows, finder, mover);
 }
 
 // The widest power of two, up to a vector, that divides every address a row is moved at.
@@ -97,30 +92,67 @@ int widest_unit(const Rows& rows) {
   return int(bits & -bits);
 }
 
-template <template <class> class Mover, class Finder>
-void launch_by_unit(int unit, const Rows& rows, const Finder& finder, Wishes wishes,
-                    Stream stream) {
-  const auto with = [&](auto piece) {
-    launch_with(rows, finder, Mover<decltype(piece)>{rows.shape}, wishes, stream);
-  };
+// Calls `with` on a value of the type that is `unit` bytes wide.
+template <class With>
+void by_unit(int unit, With with) {
   if (unit == 16) return with(Vector{});
   if (unit == 8) return with(uint64_t{});
   if (unit == 4) return with(uint32_t{});
   return unit == 2 ? with(uint16_t{}) : with(uint8_t{});
 }
 
+bool is_large(const Rows& rows, int unit) {
+  return rows.row_bytes / unit * rows.dense_rows > kDeep * kResidentThreads;
+}
+
 template <class Finder>
 void launch_rows(const Rows& rows, const Finder& finder, Wishes wishes, Stream stream) {
   const int unit = widest_unit(rows);
-  if (rows.shape.axes > 0) {
-    launch_by_unit<StridedMover>(unit, rows, finder, wishes, stream);
-  } else if (unit < 8 && rows.row_bytes >= ShiftingMover::kMinRowBytes * unit &&
-             rows.row_bytes / unit * rows.dense_rows > kDeep * kResidentThreads) {
+  if (rows.shape.axes == 0 && unit < 8 && rows.row_bytes >= ShiftingMover::kMinRowBytes * unit &&
+      is_large(rows, unit)) {
     wishes.min_lanes = std::max<int64_t>(wishes.min_lanes, ShiftingMover::kMinLanes);
-    launch_with(rows, finder, ShiftingMover{}, wishes, stream);
-  } else {
-    launch_by_unit<AlignedMover>(unit, rows, finder, wishes, stream);
+    return launch_with(rows, finder, ShiftingMover{}, wishes, stream);
   }
+  by_unit(unit, [&](auto piece) {
+    using Unit = decltype(piece);
+    if (rows.shape.axes == 0)
+      return launch_with(rows, finder, AlignedMover<Unit>{}, wishes, stream);
+    launch_with(rows, finder, StridedMover<Unit>{rows.shape}, wishes, stream);
+  });
+}
+
+bool try_small_gather(const Rows& rows, const IdRanges& ranges, Stream stream) {
+  const int unit = widest_unit(rows);
+  const int64_t bytes = rows.row_bytes, pieces = bytes / unit;
+  const bool contiguous = rows.shape.axes == 0 && rows.table_stride == bytes &&
+                          (rows.dense_stride == bytes || rows.dense_rows == 1) &&
+                          rows.indices.stride == rows.indices.itemsize;
+  // Blocks start at a limited rate, so many short rows are better off sharing them.
+  const bool fills_blocks = rows.dense_rows <= 512 || pieces >= kLanes / 2;
+  if (!contiguous || !fills_blocks || pieces == 0 || is_large(rows, unit) || ranges.count > 2) {
+    return false;
+  }
+  const auto range = [&](int index) {
+    return index < ranges.count ? ranges.ranges[index] : IdRange{};
+  };
+  const SmallGather job{rows.table + range(0).first_row * bytes,
+                        rows.indices.data,
+                        rows.dense,
+                        range(0).first_id,
+                        range(0).length,
+                        uint32_t(pieces),
+                        uint32_t(bytes),
+                        rows.table,
+                        range(1),
+                        rows.misses,
+                        rows.fill};
+  by_unit(unit, [&](auto piece) {
+    using Unit = decltype(piece);
+    const dim3 grid(rows.dense_rows, ceil_div<int64_t>(pieces, kLanes * kSmallDepth<Unit>));
+    if (rows.indices.itemsize == 4) return launch<gather_small<Unit, int32_t>>(stream, grid, job);
+    launch<gather_small<Unit, int64_t>>(stream, grid, job);
+  });
+  return true;
 }
 
 __global__ void __launch_bounds__(kLanes)
@@ -145,15 +177,11 @@ __global__ void __launch_bounds__(kLanes)
 }  // namespace
 
 void gather(const Rows& rows, const IdRanges& ranges, Stream stream) {
-  if (rows.dense_rows == 0) return;
+  if (rows.dense_rows == 0 || try_small_gather(rows, ranges, stream)) return;
   Wishes wishes;
-  // Where many ids repeat, narrow tiles keep a column of the whole table in cache between uses.
-  if (rows.row_bytes > 8192 && 4 * rows.dense_rows > rows.table_rows) wishes.max_lanes = 32;
-  if (ranges.count > 2) return launch_rows(rows, GatherFinder<IdRanges>{ranges}, wishes, stream);
-  const auto range = [&](int index) {
-    return index < ranges.count ? ranges.ranges[index] : IdRange{};
-  };
-  launch_rows(rows, GatherFinder<TwoRanges>{{range(0), range(1)}}, wishes, stream);
+  // Where ids must repeat, narrow tiles keep a column of the whole table in cache between uses.
+  if (rows.row_bytes > 8192 && rows.dense_rows > rows.table_rows) wishes.max_lanes = 32;
+  launch_rows(rows, GatherFinder{ranges}, wishes, stream);
 }
 
 std::size_t put_scratch_bytes(const Rows& rows) {

@@ -3,7 +3,7 @@
 // Every thread of a block calls `prepare` once and `find` once a turn, so both may use barriers.
 #pragma once
 
-#include "kernels/indexing.h"
+#include "kernels/row_movers.cuh"
 
 namespace hwsafe::kernels {
 
@@ -16,32 +16,18 @@ struct Seat {
   bool leads;    // True for one thread of the whole grid for each row.
 };
 
-__device__ inline void count_misses(const Sides& rows, int64_t misses) {
-  if (rows.misses) atomicAdd(reinterpret_cast<unsigned long long*>(rows.misses), misses);
-}
-
-// One range or two, which is all that engines use, without a loop.
-struct TwoRanges {
-  IdRange first, second;
-
-  __device__ int64_t row_of(int64_t id) const {
-    return greater(first.row_of(id), second.row_of(id));
-  }
-};
-
-template <class Ranges>
 struct GatherFinder {
   static constexpr bool kToTable = false;
   struct Shared {};
 
-  Ranges ranges;
+  IdRanges ranges;
 
   __device__ void prepare(const Sides&, Shared&) const {}
 
   __device__ int64_t find(const Sides& rows, Shared&, Seat seat) const {
     if (!seat.has_row) return kNoRow;
     const int64_t row = ranges.row_of(rows.indices[seat.index]);
-    if (row == kNoRow && seat.leads) count_misses(rows, 1);
+    if (row == kNoRow && seat.leads) count_misses(rows.misses, 1);
     return row;
   }
 };
@@ -91,7 +77,7 @@ struct PutFinder {
   __device__ int64_t find(const Sides& rows, Shared& shared, Seat seat) const {
     const int64_t id = seat.has_row ? rows.indices[seat.index] : kNoRow;
     const bool valid = uint64_t(id) < uint64_t(rows.table_rows);
-    if (!valid && seat.leads) count_misses(rows, 1);
+    if (!valid && seat.leads) count_misses(rows.misses, 1);
     if (writers.entries) {
       return valid && writers.last(rows.indices, id) == seat.index ? id : kNoRow;
     }
@@ -154,7 +140,7 @@ struct RepeatFinder {
   __device__ void prepare(const Sides& rows, Shared& shared) const {
     const int64_t total = scan_repeats(span_totals, 0, spans, shared.span_ends, shared.partial);
     if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
-      count_misses(rows, repeat_misses(total, rows.dense_rows));
+      count_misses(rows.misses, repeat_misses(total, rows.dense_rows));
     }
   }
 

@@ -13,6 +13,10 @@ struct Pieces {
   int step;
 };
 
+__device__ inline void count_misses(int64_t* counter, int64_t misses) {
+  if (counter) atomicAdd(reinterpret_cast<unsigned long long*>(counter), misses);
+}
+
 template <class Unit>
 __device__ Unit fill_unit(const Pattern& fill, const void* target) {
   if constexpr (sizeof(Unit) == sizeof(Vector)) {
@@ -22,30 +26,40 @@ __device__ Unit fill_unit(const Pattern& fill, const void* target) {
   }
 }
 
+template <class Unit, int kDepth, class Index>
+__device__ void copy_aligned(char* target, const char* source, Index first, Index end, int step) {
+  auto* to = reinterpret_cast<Unit*>(target) + first;
+  const auto* from = reinterpret_cast<const Unit*>(source) + first;
+  Unit held[kDepth];
+  HWSAFE_UNROLL
+  for (int depth = 0; depth < kDepth; ++depth) {
+    if (first + depth * step < end) held[depth] = from[depth * step];
+  }
+  HWSAFE_UNROLL
+  for (int depth = 0; depth < kDepth; ++depth) {
+    if (first + depth * step < end) to[depth * step] = held[depth];
+  }
+}
+
+template <class Unit, int kDepth, class Index>
+__device__ void move_aligned(char* target, const char* source, const Pattern& fill, Index first,
+                             Index end, int step) {
+  if (source) return copy_aligned<Unit, kDepth>(target, source, first, end, step);
+  HWSAFE_UNROLL
+  for (int depth = 0; depth < kDepth; ++depth) {
+    Unit* to = reinterpret_cast<Unit*>(target) + first + depth * step;
+    if (first + depth * step < end) *to = fill_unit<Unit>(fill, to);
+  }
+}
+
 // Contiguous rows whose addresses and length are multiples of the unit.
 template <class Unit>
 struct AlignedMover {
-  explicit AlignedMover(const RowShape&) {}
-
   static int64_t count_pieces(const Sides& rows) { return rows.row_bytes / sizeof(Unit); }
 
   template <bool kToTable, int kDepth>
   __device__ void move(const Sides& rows, char* target, const char* source, Pieces pieces) const {
-    auto* to = reinterpret_cast<Unit*>(target);
-    const auto* from = reinterpret_cast<const Unit*>(source);
-    Unit held[kDepth];
-    HWSAFE_UNROLL
-    for (int depth = 0; depth < kDepth; ++depth) {
-      const int64_t piece = pieces.first + depth * pieces.step;
-      if (piece < pieces.end) {
-        held[depth] = from ? from[piece] : fill_unit<Unit>(rows.fill, to + piece);
-      }
-    }
-    HWSAFE_UNROLL
-    for (int depth = 0; depth < kDepth; ++depth) {
-      const int64_t piece = pieces.first + depth * pieces.step;
-      if (piece < pieces.end) to[piece] = held[depth];
-    }
+    move_aligned<Unit, kDepth>(target, source, rows.fill, pieces.first, pieces.end, pieces.step);
   }
 };
 
