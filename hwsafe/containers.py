@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, ValuesView
+from types import SimpleNamespace
 
 import torch
 
@@ -11,12 +12,15 @@ from hwsafe.errors import ArgumentTypeError
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
-def _parts(value: object) -> Iterable[object] | None:
+def _parts(value: object, attributes: bool) -> Iterable[object] | None:
     if isinstance(value, torch.nn.Module):
-        return [*value.parameters(), *value.buffers()]
+        plain = [v for module in value.modules() for v in vars(module).values() if attributes]
+        return [*value.parameters(), *value.buffers(), *filter(torch.is_tensor, plain)]
+    if isinstance(value, SimpleNamespace):
+        return vars(value).values()
     if isinstance(value, Mapping):
         return value.values()
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, list | tuple | set | frozenset | deque | ValuesView):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
@@ -25,10 +29,11 @@ def _parts(value: object) -> Iterable[object] | None:
     return None
 
 
-def tensors_in(call: str, holder: object) -> list[torch.Tensor]:
+def tensors_in(call: str, holder: object, *, attributes: bool = True) -> list[torch.Tensor]:
     """The tensors in a module, or in lists, dicts and dataclasses nested to any depth.
 
     Other values inside a container are passed over. A wrapper subclass gives its inner tensors.
+    A module gives its parameters and buffers, and with `attributes` its other tensors too.
     """
     found: list[torch.Tensor] = []
     seen: dict[int, object] = {}  # Keeps each value alive, so that its id is not reused.
@@ -38,7 +43,7 @@ def tensors_in(call: str, holder: object) -> list[torch.Tensor]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if (parts := _parts(value)) is not None:
+        if (parts := _parts(value, attributes)) is not None:
             pending.extend(reversed([part for part in parts if type(part) not in _SCALARS]))
         elif isinstance(value, torch.Tensor):
             if value.layout != torch.strided:

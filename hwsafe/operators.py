@@ -19,10 +19,23 @@ def operator(
     def register(kernel: _Function) -> _Function:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-        torch.library.register_fake(f"hwsafe::{name}", fake, lib=_library)
+        torch.library.register_fake(f"hwsafe::{name}", _on_one_device(name, fake), lib=_library)
         return kernel
 
     return register
+
+
+def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """A single meta tensor selects the fake kernel, which would leave a real result unwritten."""
+
+    def checked(*arguments: Any) -> Any:
+        flat = [one for item in arguments for one in (item if isinstance(item, list) else [item])]
+        devices = sorted({str(one.device) for one in flat if isinstance(one, torch.Tensor)})
+        if len(devices) > 1:
+            raise ArgumentError(f"{name}: tensors are on {devices}; move them to one device")
+        return fake(*arguments)
+
+    return checked
 
 
 def needs_gradient(tensor: object) -> bool:

@@ -119,3 +119,18 @@ def test_only_a_retired_pool_frees_its_segments(device):
     backend.empty_cache()
     assert backend.native.segments.list(owner) == _torch.pool_segments(device.type, pool.id) == []
     backend.native.segments.close(owner)
+
+
+@pytest.mark.parametrize("can_swap", {False, _torch.CAN_SWAP_MEMORY})
+def test_adopt_keeps_marks_and_refuses_what_it_would_part(can_swap, monkeypatch):
+    monkeypatch.setattr(_torch, "CAN_SWAP_MEMORY", can_swap)
+    region = hwsafe.safe_map("kv", on_sleep="discard", device="cpu")
+    tensor, shared = hwsafe.safe_map("weights", device="cpu").empty(4).fill_(7), torch.ones(4)
+    for tensors in ([tensor, torch.from_dlpack(tensor[1:])], shared.share_memory_()):
+        with pytest.raises(hwsafe.ArgumentError, match="share"):
+            region.adopt(tensors)
+    hwsafe.preserve(tensor)
+    region.adopt(tensor)
+    hwsafe.sleep()
+    hwsafe.wake()
+    assert (hwsafe.region_of(tensor), tensor.tolist()) == (region, [7] * 4)

@@ -25,7 +25,7 @@ Batch::Batch(py::handle seq_lens, py::handle query_lens) {
 
   query_offsets_.assign(requests + 1, 1);
   int32_t* lengths = query_offsets_.data() + 1;
-  if (PyLong_Check(query_lens.ptr())) {
+  if (PyIndex_Check(query_lens.ptr()) && !py::hasattr(query_lens, "__len__")) {
     std::fill_n(lengths, requests, as_offset(host_integers::count(query_lens, query), "tokens"));
   } else if (!query_lens.is_none()) {
     const int64_t given = host_integers::length(query_lens, query);

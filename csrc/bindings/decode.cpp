@@ -145,6 +145,11 @@ class Job {
     if (tensor && tensor->is_beside(bound.tensor)) {
       if (!tensor->is_index() || !bound.tensor.is_index()) tensor->require_dtype_of(bound.tensor);
       field.source = make_grid(*tensor, int(bound.spec.axis));
+      const bool in_place = field.source.data == field.buffer.data &&
+                            field.source.entry_stride == field.buffer.entry_stride;
+      if (!in_place && tensor->may_overlap(bound.tensor)) {
+        fail(Fault::kValue, argument, " was given values that overlap its buffer; clone them");
+      }
     } else {
       if (!bound.tensor.is_index() || bound.spec.axis != 0 || bound.tensor.ndim() > 2) {
         fail(Fault::kType, argument, " takes its values as a tensor on ",
@@ -215,9 +220,6 @@ class Job {
                                ? spec.table >= 0
                                : field.role != Role::kPlain && field.role != Role::kBlockTable;
     field.derives = batch_ && derivable;
-    if (field.role == Role::kPageOffsets) {
-      step_.page_offsets = {field.buffer.data, field.buffer.entry_stride, field.buffer.itemsize};
-    }
     bound_.push_back({tensor, spec, {}, {}});
     fields_.push_back(field);
   }
@@ -254,7 +256,7 @@ class Job {
   }
 
   void require_blocks(const Bound& table, const Field& field) const {
-    const int64_t width = (field.copies ? field.source : field.buffer).width;
+    const int64_t width = settled(field).width;
     for (int row = 0; row < batch_->num_reqs(); ++row) {
       const int64_t length = batch_->seq_lens()[row];
       const int64_t blocks = table.host_lengths.empty() ? width : table.host_lengths[row];
@@ -293,12 +295,19 @@ class Job {
     if (batch_) step_.staged = batch_->stage(derived_, reinterpret_cast<int32_t*>(memory));
   }
 
+  // A field that this launch is still writing has to be read from its source.
+  static const Grid& settled(const Field& field) {
+    return field.copies ? field.source : field.buffer;
+  }
+
   void launch(Stream stream) {
     for (std::size_t index = 0; index < fields_.size(); ++index) {
+      if (fields_[index].role == Role::kPageOffsets) {
+        const Grid& offsets = settled(fields_[index]);
+        step_.page_offsets = {offsets.data, offsets.entry_stride, offsets.itemsize};
+      }
       if (!fields_[index].derives || !reads_table(fields_[index].role)) continue;
-      // A table that this launch is still writing has to be read from its source.
-      const Field& table = fields_.at(bound_[index].spec.table);
-      fields_[index].source = table.copies ? table.source : table.buffer;
+      fields_[index].source = settled(fields_.at(bound_[index].spec.table));
     }
     kernels::pad(step_, fields_.data(), fields_.size(), stream);
   }

@@ -65,7 +65,9 @@ struct Grid {
   HWSAFE_INLINE void store(int64_t entry, int32_t column, int64_t value) const {
     char* item = at(entry, column);
     if (itemsize == 4) {
-      *reinterpret_cast<int32_t*>(item) = int32_t(value);
+      // A value that is too large must stay out of range, and not wrap to a live id or slot.
+      *reinterpret_cast<int32_t*>(item) =
+          int32_t(greater<int64_t>(lesser<int64_t>(value, INT32_MAX), INT32_MIN));
     } else if (itemsize == 8) {
       *reinterpret_cast<int64_t*>(item) = value;
     } else if (itemsize == 2) {

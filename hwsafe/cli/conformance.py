@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -53,7 +54,12 @@ def run(options: argparse.Namespace) -> int:
     supervisor = Supervisor(
         variables, options.clause, options.timeout, options.jobs, _show_progress
     )
-    cases = supervisor.run()
+    # The children have a session of their own, and must not be left on the device.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        cases = supervisor.run()
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     print(file=sys.stderr)
     report = reports.make_report(supervisor.facts, cases, options.clause, known)
     if options.report:

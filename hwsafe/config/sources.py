@@ -42,7 +42,7 @@ class Source:
 def _entries(where: str, table: object) -> Iterator[tuple[str, object]]:
     if not isinstance(table, Mapping):
         raise ConfigError(f"{where} is {table!r} but must be a table")
-    return ((str(key).lower(), value) for key, value in table.items())
+    return ((str(key).strip().lower(), value) for key, value in table.items())
 
 
 def from_table(name: str, table: Mapping[str, object]) -> Source:

@@ -40,12 +40,17 @@ class Supervisor:
     on_done: Callable[[Case], None] = lambda case: None
     cases: dict[str, Case] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    _stopping: bool = False
 
     def run(self) -> list[Case]:
         self._work(None if self.jobs == 1 else [])
         shared = [name for name, case in self.cases.items() if not case.alone]
         with ThreadPoolExecutor(self.jobs) as pool:
-            list(pool.map(self._finish, [shared[job :: self.jobs] for job in range(self.jobs)]))
+            try:
+                list(pool.map(self._finish, [shared[job :: self.jobs] for job in range(self.jobs)]))
+            except BaseException:
+                self._stopping = True
+                raise
         self._finish(list(self.cases))
         return list(self.cases.values())
 
@@ -61,11 +66,11 @@ class Supervisor:
             events.touch()
             with log.open("wb") as output:
                 child = self._start(folder, output)
-            running, finished = None, 0
+            running = finished = None
             try:
                 for event in self._follow(child, events):
                     running = self._note(event)
-                    finished += "outcome" in event
+                    finished = event["name"] if "outcome" in event else finished
                 ending = f"ended with {_ending(child.returncode)}"
             except TimeoutError:
                 ending = f"did not end within {self.seconds} seconds"
@@ -74,7 +79,8 @@ class Supervisor:
                     os.killpg(child.pid, signal.SIGKILL)
                     child.wait()
             detail = f"the process {ending}\n{log.read_text(errors='replace')[-4000:]}"
-        if running is not None:
+        # A crash between cases or at exit counts against the last one.
+        if running := running or (finished if child.returncode < 0 else None):
             self._note({"name": running, "outcome": "fail", "detail": detail})
         elif not self.cases or (names and not finished):
             raise BackendError(self.facts.get("error") or f"no case could be run: {detail}")
@@ -109,6 +115,8 @@ class Supervisor:
                 yield from map(json.loads, lines)
                 if ended:
                     return
+                if self._stopping:
+                    raise KeyboardInterrupt
                 if lines:
                     deadline = time.monotonic() + self.seconds
                 elif time.monotonic() > deadline:

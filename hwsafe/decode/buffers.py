@@ -47,12 +47,12 @@ class DecodeBuffers:
         page_size: int | None = None,
         sparse_topk: int | None = None,
         max_reqs: int | None = None,
-        capture_sizes: Iterable[int] = (),
+        capture_sizes: Iterable[int] | None = None,
         mirrors: Mapping[str, Any] | None = None,
         **buffers: Tensor | Sequence[Tensor] | Extra | None,
     ) -> None:
         self.layout = Layout.preset(layout)
-        self.capture_sizes = sorted(require_size(CALL, "a capture size", n) for n in capture_sizes)
+        self.capture_sizes = _capture_sizes(capture_sizes)
         self.given = {name: value for name, value in buffers.items() if value is not None}
         self.grouped = {name for name, one in self.given.items() if isinstance(one, list | tuple)}
         fields = [field for name, value in self.given.items() for field in self._bind(name, value)]
@@ -60,6 +60,8 @@ class DecodeBuffers:
 
         self.block_sizes = _block_sizes(block_size, 1 + max(field.group for field in fields))
         self.page_size = self._page_size(page_size)
+        if {"kv_indices", "block_table"} <= self.given.keys() and not self.block_sizes:
+            raise ArgumentError(f"{CALL}: deriving kv_indices from block_table needs block_size")
         if sparse_topk is None and "sparse_kv_indptr" in self.given:
             raise ArgumentError(f"{CALL}: sparse_kv_indptr needs sparse_topk")
         self.sparse_topk = (
@@ -104,10 +106,8 @@ class DecodeBuffers:
         layout = Layout.preset(layout)
         rows = require_size(CALL, "max_reqs", max_reqs) + (layout.offsets in ("dummy", "spread"))
         require_size(CALL, "max_tokens", max_tokens)
-        options["capture_sizes"] = sizes = list(options.get("capture_sizes", ()))
-        if (
-            largest := max((require_size(CALL, "a capture size", n) for n in sizes), default=0)
-        ) > max_tokens:
+        options["capture_sizes"] = sizes = _capture_sizes(options.get("capture_sizes"))
+        if (largest := max(sizes, default=0)) > max_tokens:
             raise ArgumentError(f"{CALL}: capture size {largest} is over max_tokens, {max_tokens}")
         width = 0 if max_blocks is None else require_size(CALL, "max_blocks", max_blocks)
         block_size = options.get("block_size")
@@ -156,16 +156,17 @@ class DecodeBuffers:
                 f"{CALL}: {name!r} cannot have a mirror: it must be one bound buffer that is not "
                 f"derived from a block table"
             )
-        tensor = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        writable = isinstance(value, np.ndarray) and value.flags.writeable
+        tensor = torch.from_numpy(value) if writable else value
         if not isinstance(tensor, Tensor) or not tensor.is_cpu:
             raise ArgumentTypeError(
-                f"{CALL}: the mirror of {name} must be a NumPy array or CPU tensor"
+                f"{CALL}: the mirror of {name} must be a writable array or CPU tensor"
             )
         # Whatever fits the buffer then fits the mirror, so a step cannot fail between the two.
-        if tensor.shape != field.tensor.shape:
+        if tensor.shape != field.tensor.shape or tensor.itemsize < field.tensor.itemsize:
             raise ArgumentError(
-                f"{CALL}: the mirror of {name} has shape {tuple(tensor.shape)} but the buffer has "
-                f"{tuple(field.tensor.shape)}"
+                f"{CALL}: the mirror of {name} is {tuple(tensor.shape)} of {tensor.dtype}, but "
+                f"must hold the buffer's {tuple(field.tensor.shape)} of {field.tensor.dtype}"
             )
         return (
             known_fields(self.layout, name, tensor)[0]
@@ -182,6 +183,10 @@ class DecodeBuffers:
         if block_size and block_size % size:
             raise ArgumentError(f"{CALL}: page_size {size} does not divide block_size {block_size}")
         return size
+
+
+def _capture_sizes(given: Iterable[int] | None) -> list[int]:
+    return [] if given is None else sorted(require_size(CALL, "a capture size", n) for n in given)
 
 
 def _block_sizes(given: int | Sequence[int] | None, groups: int) -> list[int]:
@@ -207,5 +212,8 @@ def _require_consistent(fields: list[Field], given: Mapping[str, object]) -> Non
     )
     if tables and slots and tables != slots:
         raise ArgumentError(f"{CALL}: there are {tables} block tables but {slots} slot mappings")
+    widths = {f.name: f.tensor.shape[-1] for f in fields if f.kind.ndim == 2 and f.group == 0}
+    if len(widths) == 2 and widths["token_block_table"] < widths["block_table"]:
+        raise ArgumentError(f"{CALL}: token_block_table is narrower than block_table: {widths}")
     if "kv_indices" in given and "kv_indptr" not in given:
         raise ArgumentError(f"{CALL}: kv_indices needs kv_indptr")

@@ -166,7 +166,9 @@ class Binding:
                 int(field.kind.per == "token"),
                 field.axis,
                 int(field.fill is not None),
-                word - (word >> 63 << 64),
+                int.from_bytes(
+                    word.to_bytes(8, "little")[: field.tensor.itemsize], "little", signed=True
+                ),
                 block_size,
                 tables[field.group] if has_table else -1,
             ]

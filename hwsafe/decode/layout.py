@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal
 
 from hwsafe.errors import ArgumentError, MetadataError, choose, list_choices
@@ -109,11 +110,11 @@ class Layout:
 
 
 def require_size(call: str, name: str, value: object, least: int = 1) -> int:
-    if not isinstance(value, int) or not least <= value < 2**31 - 1:
+    if not isinstance(value, Integral) or not least <= int(value) < 2**31 - 1:
         raise ArgumentError(
             f"{call}: {name} is {value!r} but must be an integer from {least} to 2^31 - 2"
         )
-    return value
+    return int(value)
 
 
 _PRESETS = {

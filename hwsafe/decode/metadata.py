@@ -54,10 +54,13 @@ class DecodeMetadata:
         # Slicing a tensor costs as much as the launch, and a few sizes come again and again.
         reusable = per != "page" and not is_dynamo_compiling()
         key = (name, self._step[4 if per == "token" else 2])
-        if not reusable or (views := buffers.views.get(key)) is None:
+        views, state = buffers.views.get(key, ((), None)) if reusable else ((), None)
+        first = fields[places[0]].tensor
+        # The engine may have given the buffer other memory, or reshaped the view in place.
+        if not views or state != (first.data_ptr(), views[0].shape):
             views = [self.view(fields[place]) for place in places]
             if reusable:
-                buffers.views[key] = views
+                buffers.views[key] = views, (first.data_ptr(), views[0].shape)
         return list(views) if name in buffers.grouped else views[0]
 
     @property

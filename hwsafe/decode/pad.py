@@ -11,13 +11,14 @@ from torch.compiler import is_dynamo_compiling
 from hwsafe import operators
 from hwsafe.backends import native_modules
 from hwsafe.decode.buffers import DecodeBuffers
-from hwsafe.decode.fields import Binding
+from hwsafe.decode.fields import KINDS, Binding
 from hwsafe.decode.layout import Layout
 from hwsafe.decode.metadata import DecodeMetadata
 from hwsafe.errors import ArgumentError, ArgumentTypeError, MetadataError
 
 _CALL = "pad_decode_metadata"
 _QUERY_LENGTH = -1
+_OFFSETS = frozenset(name for name, kind in KINDS.items() if kind.offsets)
 _HOST_COUNT = (int, torch.SymInt)
 
 
@@ -50,6 +51,8 @@ def pad_decode_metadata(
             raise ArgumentError(
                 f"{_CALL}: give num_reqs and num_tokens, or seq_lens and query_lens"
             )
+        if values and (derived := _OFFSETS.intersection(values)):
+            raise ArgumentError(f"{_CALL}: {min(derived)} follows from the lengths; leave it out")
         batch = buffers.backend.native.Batch(seq_lens, query_lens)
         reqs, tokens, query_len = batch.counts()
         meta = _plan(

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hwsafe.backends import native_modules
-from hwsafe.errors import ArgumentError
+from hwsafe.errors import ArgumentError, ArgumentTypeError
 from hwsafe.operators import needs_gradient, operator, refuse_gradients, require_writable
 
 _ops = torch.ops.hwsafe
@@ -86,8 +87,12 @@ def gather(
     out: Tensor | None,
     misses: Tensor | None,
 ) -> Tensor:
-    if ranges is not None and any(len(entry) != 3 for entry in ranges):
+    if ranges is not None and not all(hasattr(one, "__len__") and len(one) == 3 for one in ranges):
         raise ArgumentError("masked_gather: ranges must hold (first_id, end_id, first_row)")
+    if isinstance(fill, np.generic):
+        fill = fill.item()
+    if not torch.compiler.is_compiling() and not isinstance(fill, int | float | complex):
+        raise ArgumentTypeError(f"masked_gather: fill must be a number, not {type(fill).__name__}")
     flat = None if ranges is None else [bound for entry in ranges for bound in entry]
     if out is not None:
         refuse_gradients("masked_gather with out", table=table)
@@ -115,6 +120,8 @@ def put(table: Tensor, ids: Tensor, rows: Tensor, misses: Tensor | None) -> Tens
 def repeat(
     rows: Tensor, repeats: Tensor, output_size: int, out: Tensor | None, misses: Tensor | None
 ) -> Tensor:
+    if not isinstance(output_size, int | np.integer | torch.SymInt):
+        raise ArgumentTypeError(f"masked_repeat: output_size is {output_size!r}, not an integer")
     if output_size < 0:
         raise ArgumentError(f"masked_repeat: output_size is {output_size} but must not be negative")
     if out is not None:

@@ -1,5 +1,6 @@
 """How vLLM and SGLang divide a vocabulary between tensor-parallel ranks."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 from hwsafe.errors import ArgumentError
@@ -21,7 +22,7 @@ def vocab_shard(
     """
     least = {"vocab_size": 0, "rank": 0, "world_size": 1, "added": 0, "pad_to": 1}
     for name, value in zip(least, (vocab_size, rank, world_size, added, pad_to), strict=True):
-        if not isinstance(value, int) or value < least[name]:
+        if not isinstance(value, Integral) or value < least[name]:
             raise ArgumentError(
                 f"vocab_shard: {name} is {value!r} but must be an integer of at least {least[name]}"
             )

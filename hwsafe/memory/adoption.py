@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from torch.nn.modules import module as modules
 from hwsafe import _torch
 from hwsafe.containers import tensors_in
 from hwsafe.errors import ArgumentError
-from hwsafe.memory import gate, routing, tags
+from hwsafe.memory import gate, marks, routing, tags
 from hwsafe.memory.arena import Arena
 from hwsafe.memory.tags import Tag
 
@@ -37,9 +38,22 @@ def adopt(tag: Tag, tensors: Iterable[Tensor]) -> None:
                 home.require_awake(_CALL)
             if home is not tag and storage.nbytes():
                 by_storage[_torch.storage_id(storage)] = tensor
-        held.enter_context(routing.routed(_CALL, ()))
         # In order of address, the segments that they leave become empty soonest.
-        _move_all(tag, sorted(by_storage.values(), key=Tensor.data_ptr))
+        moving = sorted(by_storage.values(), key=lambda one: one.untyped_storage().data_ptr())
+        _require_movable([tensor.untyped_storage() for tensor in moving])
+        held.enter_context(routing.routed(_CALL, ()))
+        _move_all(tag, moving)
+
+
+def _require_movable(storages: Sequence[torch.UntypedStorage]) -> None:
+    if any(one.device.type == "cpu" and one.is_shared() for one in storages):
+        raise ArgumentError(f"{_CALL}: a tensor is shared with other processes; adopt a clone")
+    for first, second in itertools.pairwise(storages):
+        if second.data_ptr() < first.data_ptr() + first.nbytes():
+            raise ArgumentError(
+                f"{_CALL}: two tensors share memory without being views of one another, as after "
+                f"DLPack or NumPy, and would part; adopt the original and make the other anew"
+            )
 
 
 def _move_all(tag: Tag, tensors: Sequence[Tensor]) -> None:
@@ -52,7 +66,11 @@ def _move_all(tag: Tag, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         size = tensor.untyped_storage().nbytes()
         own_views = views.pop(_torch.storage_id(tensor.untyped_storage()), ())
-        _move(tag.arena(tensor.device), tensor, own_views)
+        own_marks = marks.take(tensor.untyped_storage())
+        try:
+            _move(tag.arena(tensor.device), tensor, own_views)
+        finally:
+            marks.give(tensor.untyped_storage(), own_marks)
         if (moved := moved + size) >= _RELEASE_AFTER_BYTES or tensor is tensors[-1]:
             tag.backend.empty_cache()
             moved = 0

@@ -12,6 +12,7 @@ from hwsafe.memory import tags
 from hwsafe.memory.tags import Tag
 
 _POLL_SECONDS = 0.05
+_YIELD_SECONDS = 2
 _changed = threading.Condition()
 
 
@@ -20,14 +21,12 @@ def using(tag: Tag) -> Iterator[None]:
     """Waits for a sleep or wake that is under way, and holds off the next."""
     me = threading.get_ident()
 
-    def may_enter() -> bool:
-        if tag.changer is not None:
-            return tag.changer == me
-        # A waiting sleep goes first, unless it may be waiting for this very thread.
-        return not tag.waiters or any(me in other.users for other in list(tags.open_tags.values()))
-
     with _changed:
-        _changed.wait_for(may_enter)
+        # A waiting sleep goes first, though not for long: it may be waiting for this very thread,
+        # or for one that waits for this one.
+        if tag.waiters and not any(me in one.users for one in list(tags.open_tags.values())):
+            _changed.wait_for(lambda: not tag.waiters or tag.changer == me, _YIELD_SECONDS)
+        _changed.wait_for(lambda: tag.changer in (None, me))
         tag.users[me] += 1
     try:
         yield

@@ -14,16 +14,21 @@ from hwsafe.memory.marks import Fate
 from hwsafe.memory.region import Region
 
 
-def _mark(call: str, holder: object, fate_of: Callable[[torch.dtype], Fate]) -> None:
+def _mark(call: str, tensors: list[torch.Tensor], fate_of: Callable[[torch.dtype], Fate]) -> None:
     homes: dict[tags.Tag, None] = {}
     checked = []
-    for tensor in tensors_in(call, holder):
+    for tensor in tensors:
         if not tensor.numel():
             continue
         if (home := tags.tag_of(tensor)) is None:
             raise ArgumentError(
                 f"{call}: a tensor of shape {tuple(tensor.shape)} on {tensor.device} is in no "
                 f"region; make it inside safe_map, or adopt it"
+            )
+        if not (tensor.is_cpu or tensor.untyped_storage().resizable()):
+            raise ArgumentError(
+                f"{call}: a tensor only borrows its memory, as after DLPack, so the choice would "
+                f"lapse too soon; name the tensor that owns it"
             )
         homes[home] = None
         checked.append((tensor, spans.runs_of(call, tensor), fate_of(tensor.dtype)))
@@ -58,9 +63,13 @@ def scrub_on_wake(
         (tag,) = tags.select(call, [target])
         tag.scrub = policy
     elif fill is None:
-        _mark(call, target, lambda _: Fate(policy=policy))
+        _mark(call, tensors_in(call, target, attributes=False), lambda _: Fate(policy=policy))
     elif policy is None:
-        _mark(call, target, lambda dtype: Fate(pattern=fill_pattern(call, fill, dtype)))
+        _mark(
+            call,
+            tensors_in(call, target, attributes=False),
+            lambda dtype: Fate(pattern=fill_pattern(call, fill, dtype)),
+        )
     else:
         raise ArgumentError(f"{call}: give a policy or a fill, not both")
 
@@ -71,4 +80,8 @@ def preserve(*tensors: object) -> None:
     This lasts until their memory is freed, or a later `scrub_on_wake` names the same elements.
     Streams, blocking, capture and errors are as for `scrub_on_wake`.
     """
-    _mark("preserve", [tensors_in("preserve", one) for one in tensors], lambda _: marks.KEEP)
+    _mark(
+        "preserve",
+        [t for one in tensors for t in tensors_in("preserve", one)],
+        lambda _: marks.KEEP,
+    )

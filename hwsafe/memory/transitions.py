@@ -43,9 +43,9 @@ def sleep(
             job = _begin(report, chosen, timeout, held)
             awake = [tag for tag in chosen if not tag.asleep and not tag.closed]
             for tag in awake:
+                undo.callback(_call_after_wake, [tag])
                 for callback in list(tag.before_sleep.values()):
                     callback()
-                undo.callback(_call_after_wake, [tag])
 
             for backend, device in {(a.backend, a.device) for a in _arenas(awake)}:
                 backend.synchronize(device)

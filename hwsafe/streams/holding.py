@@ -93,6 +93,7 @@ class Holder:
                 self._release_drained()
             except Error:
                 _logger.exception("stream_keepalive: the driver failed; held memory stays held")
+                self._thread = None  # The next call tries again.
                 return
             with self._lock:
                 if not self:

@@ -58,10 +58,17 @@ def _wait(waiter: Stream, producer: Stream) -> None:
     event.wait(waiter)
 
 
+@functools.cache
+def _records_streams() -> bool:
+    """An allocator that replaces torch's need not. Once a tensor exists, it cannot change."""
+    name = getattr(torch.get_device_module(), "get_allocator_backend", lambda: "native")()
+    return bool(name != "pluggable")
+
+
 def _keep(tensor: Tensor, stream: Stream) -> None:
     storage = tensor.untyped_storage()
     # Memory from outside torch's allocator is never resizable, and record_stream ignores it.
-    if storage.resizable() and not tensor.is_cpu:
+    if storage.resizable() and not tensor.is_cpu and _records_streams():
         tensor.record_stream(stream)
     elif storage.nbytes():
         holder.hold(storage, stream)

@@ -75,12 +75,13 @@ class Staging:
         """
         head = self._mirror[: self._count("write", rows)]
         try:
-            array = head.numpy()
+            array = head.numpy().copy()
         except TypeError:
             raise ArgumentTypeError(
                 f"Staging.write: NumPy has no {head.dtype}; upload a CPU tensor instead"
             ) from None
         yield array
+        head.numpy()[:] = array
         self._ring.upload_mirror(self.tensor, self._mirror, head.nbytes)
 
     def download(self, rows: int | None = None) -> Download:
@@ -131,9 +132,16 @@ class Staging:
         exact = not (mirror.is_floating_point() or mirror.is_complex())
         if (exact and rows.is_floating_point()) or rows.is_complex() > mirror.is_complex():
             raise ArgumentTypeError(f"Staging.upload: values are {rows.dtype}, not {mirror.dtype}")
-        if exact and not np.array_equal(rows.to(mirror.dtype).numpy(), rows.numpy()):
+        if not _fits(rows, mirror.dtype):
             raise ArgumentError(f"Staging.upload: a value does not fit {mirror.dtype}")
         return rows
+
+
+def _fits(values: Tensor, dtype: torch.dtype) -> bool:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return np.array_equal(values.to(dtype).numpy(), values.numpy())
+    sizes = values.abs() if values.is_complex() else values.double().abs()
+    return not (sizes.isfinite() & (sizes > torch.finfo(dtype).max)).any()
 
 
 def _shaped_like(tensor: Tensor, raw: Tensor) -> Tensor:

@@ -275,6 +275,23 @@ def test_kv_groups_mirrors_and_multimodal_positions():
 
 
 @clause("decode.padding")
+def test_given_values_are_neither_raced_nor_wrapped():
+    buffers = bound(
+        "sglang", kv_indices=list(range(10, 18)), kv_indptr=[0, 1, 2, 2, 2], input_ids=[0] * 4
+    )
+    step = counts(2, 2, 4, 4)
+    meta = pad_decode_metadata(
+        buffers, **step, kv_indptr=[0, 3, 5], input_ids=on_device([2**32 + 5, 6])
+    )
+    assert meta.kv_indices.cpu().tolist() == [10, 11, 12, 13, 14, 0, 0, 17]
+    assert meta.input_ids.cpu().tolist() == [2**31 - 1, 6, 0, 0]
+    with pytest.raises(hwsafe.ArgumentError, match="overlap"):
+        pad_decode_metadata(buffers, **step, input_ids=buffers.input_ids[1:3])
+    meta.input_ids.unsqueeze_(0)
+    assert pad_decode_metadata(buffers, **step).input_ids.shape == (4,)
+
+
+@clause("decode.padding")
 @pytest.mark.parametrize("layout", ["vllm", "sglang", "vllm-ascend", "atom"])
 def test_a_dummy_batch_touches_only_pad_places(layout):
     buffers = DecodeBuffers.allocate(
@@ -338,6 +355,7 @@ def test_a_dummy_batch_touches_only_pad_places(layout):
             "given 2 entries but the step has 1",
         ),
         ("vllm", {"seq_lens": [4], "block_table": [["a"]]}, TypeError, "integer"),
+        ("vllm", {"seq_lens": [4], "query_start_loc": [0, 5]}, ValueError, "follows from"),
         ("vllm", {"seq_lens": [4], "typo": [1]}, ValueError, "'typo' is not among"),
     ],
 )

@@ -219,6 +219,20 @@ def test_in_use_holds_off_sleep():
         hwsafe.sleep()
 
 
+@clause("memory.threads")
+def test_a_waiting_sleep_does_not_starve_a_thread_that_it_waits_for():
+    region = hwsafe.safe_map("weights")
+    sleeper, worker = threading.Thread(target=hwsafe.sleep), threading.Thread(target=region.stats)
+    with region.in_use():
+        sleeper.start()
+        time.sleep(0.2)
+        worker.start()
+        worker.join(60)
+        assert not worker.is_alive()
+    sleeper.join()
+    assert region.asleep
+
+
 def allocate_and_free_during_sleeps():
     scene, stop, problems, checked = Scene(size=MIB), threading.Event(), [], []
 

@@ -343,6 +343,11 @@ gather, put, repeat = hwsafe.masked_gather, hwsafe.masked_put, hwsafe.masked_rep
         (lambda t, i, o: gather(t, i, out=o, misses=t[0, :1]), TypeError, "must be torch.int64"),
         (lambda t, i, o: gather(t, i, out=o, misses=i), ValueError, "one element"),
         (lambda t, i, o: gather(t, i, out=o, misses=i[:1]), ValueError, "lies within ids"),
+        (
+            lambda t, i, o: gather(t, torch.empty(3, dtype=i.dtype, device="meta")),
+            ValueError,
+            "one device",
+        ),
         (lambda t, i, o: put(t, i, o[:2]), ValueError, "rows has shape"),
         (lambda t, i, o: put(t, i, o.view(torch.int32)), TypeError, "must match table"),
         (lambda t, i, o: put(t[:1].expand(4, 2), i, o), ValueError, "share memory"),

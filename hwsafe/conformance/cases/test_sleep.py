@@ -393,3 +393,13 @@ def leave_regions(asleep):
 def test_exit_is_clean(asleep):
     """Sleep problem 24."""
     assert "hwsafe" not in in_child(leave_regions, asleep)
+
+
+@clause("memory.marks")
+def test_a_modules_plain_attributes_are_preserved_and_never_dropped():
+    module = torch.nn.Module()
+    module.kept = filled(hwsafe.safe_map("kv", on_sleep="discard"), torch.ones(3))
+    hwsafe.preserve({"draft": module}.values())
+    hwsafe.scrub_on_wake(module)
+    cycle()
+    assert module.kept.cpu().tolist() == [1, 1, 1]

@@ -273,8 +273,12 @@ def test_write_starts_from_the_last_upload():
     staging.upload([[1, 2], [3, 4]])
     with staging.write() as host:
         host[0] = 0.5
-    with pytest.raises(ZeroDivisionError), staging.write() as host:
-        host[0] = 1 / 0
+    host[1] = 8  # Too late.
+    with pytest.raises(ZeroDivisionError), staging.write() as host:  # noqa: PT012
+        host[1] = 9
+        raise ZeroDivisionError
+    with staging.write():
+        pass
     assert target.read().tolist() == [[0.5, 0.5], [3, 4], [0, 0]]
 
 
@@ -294,6 +298,7 @@ def test_write_starts_from_the_last_upload():
         (torch.uint8, [0.5], TypeError),
         (torch.float32, [[1.0]], ValueError),
         (torch.float32, ["a"], TypeError),
+        (torch.float16, [1e6], ValueError),
     ],
 )
 def test_a_bad_upload_changes_nothing(dtype, values, error):
