@@ -23,11 +23,13 @@ struct Mapping {
   Address address = 0;
   std::size_t size = 0;
   std::vector<std::uint64_t> handles;
+  bool last_release = false;  // `unreserve` comes next.
 };
 
 namespace driver {
 
 // Virtual memory, in three pairs. `unmap` keeps the contents, which `map` brings back.
+// `release` alone may fail part-way, and is then called again before anything else.
 std::size_t granularity(int device);
 void reserve(Mapping& mapping);
 void unreserve(Mapping& mapping);

@@ -172,6 +172,7 @@ Stream SegmentTable::scrub_stream(int device) {
 }
 
 void SegmentTable::Segment::map() {
+  if (half_released) release();
   if (!backed) driver::create(mapping);
   backed = true;
   if (!mapped) driver::map(mapping);
@@ -185,8 +186,9 @@ void SegmentTable::Segment::unmap() {
 
 void SegmentTable::Segment::release() {
   unmap();
+  half_released = true;
   if (backed) driver::release(mapping);
-  backed = false;
+  backed = half_released = false;
 }
 
 void SegmentTable::Segment::destroy() noexcept {
@@ -194,6 +196,7 @@ void SegmentTable::Segment::destroy() noexcept {
   give_back([&] {
     // Unlike a plain free, unmapping does not wait for kernels that still use the memory.
     if (mapped) driver::wait_for_device(mapping.device);
+    mapping.last_release = true;
     release();
     driver::unreserve(mapping);
   });

@@ -63,6 +63,7 @@ class SegmentTable {
     std::uint64_t serial = 0;
     int owner = kNoOwner;
     bool freed = false;
+    bool half_released = false;
     std::atomic<bool> mapped{false};
     std::atomic<bool> backed{false};
 
