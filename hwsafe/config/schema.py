@@ -22,6 +22,7 @@ class Settings:
     backup_dir: str | None
     host_budget: int | None
     progress: bool
+    recycle_addresses: bool | None
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,5 @@ SETTINGS: Mapping[str, Setting] = {
     "backup_dir": Setting(None, _folder, per_region=False),
     "host_budget": Setting(None, _size, per_region=False),
     "progress": Setting(True, _one_of(_SWITCH), per_region=False),
+    "recycle_addresses": Setting(None, _one_of({"auto": None, **_SWITCH}), per_region=False),
 }
