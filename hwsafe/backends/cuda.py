@@ -27,8 +27,11 @@ class CudaBackend(AcceleratorBackend):
         # Unlike is_available, this asks NVML, and so leaves the process safe to fork.
         return None if torch.cuda.device_count() else "no CUDA device is visible"
 
+    def built_with(self) -> str:
+        return f"CUDA {_version(self.native.TOOLKIT_VERSION)}"
+
     def describe(self) -> dict[str, str]:
-        facts = {"built with": f"CUDA {_version(self.native.TOOLKIT_VERSION)}"}
+        facts = {"built with": self.built_with()}
         try:
             from cuda.bindings import driver
         except ImportError:
