@@ -1,0 +1,116 @@
+"""AMD GPUs, which torch also calls "cuda"."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from hwsafe import config
+from hwsafe.backends.base import Backend
+from hwsafe.backends.cuda import CudaBackend
+from hwsafe.backends.pools import PoolAllocator
+from hwsafe.errors import DriverError
+from hwsafe.sizes import format_bytes
+
+# 7.2 is reported to keep released memory and 7.0 not to. No release is known to have the fix.
+_KEEPS_MEMORY_SINCE = (7, 1)
+
+
+def choose_recycling(native: Any, release: tuple[int, ...]) -> None:
+    """Tells the Driver whether sleep must free a range's address to get its memory back."""
+    wanted = config.settings().recycle_addresses
+    native.recycle_addresses(release >= _KEEPS_MEMORY_SINCE if wanted is None else wanted)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DriverError(f"the HIP runtime answered {result[0].name}")
+    return result[1]
+
+
+def _release_of_torch() -> tuple[int, ...]:
+    return tuple(map(int, str(torch.version.hip).split(".")[:2]))
+
+
+def _built_with(native: Any) -> str:
+    return "HIP {}.{}".format(*native.HIP_VERSION)
+
+
+class HipRuntime(Backend):
+    """What is asked of the runtime through hip-python, and so of a simulated one too."""
+
+    def describe(self) -> dict[str, str]:
+        facts = {"built with": _built_with(self.native)}
+        try:
+            from hip import hip
+        except ImportError:
+            return facts | {"device": "unknown; install hwsafe[rocm] to ask the runtime"}
+        index = self.device.index or 0
+        name = bytes(_checked(hip.hipDeviceGetName(256, index))).split(b"\0")[0].decode()
+        version = _checked(hip.hipRuntimeGetVersion())
+        return {
+            "device": f"{name}, {format_bytes(_checked(hip.hipDeviceTotalMem(index)))}",
+            "driver": f"HIP {version // 10_000_000}.{version // 100_000 % 100}",
+        } | facts
+
+    def ask_driver_free_bytes(self) -> int:
+        from hip import hip
+
+        return int(_checked(hip.hipMemGetInfo()))
+
+    def ask_driver_is_mapped(self, address: int) -> bool:
+        from hip import hip
+
+        here = hip.hipMemLocation()
+        here.type, here.id = hip.hipMemLocationType.hipMemLocationTypeDevice, self.device.index or 0
+        status, access = hip.hipMemGetAccess(here, address)
+        if status:
+            hip.hipGetLastError()  # Or torch would report it after its next launch.
+        return not status and bool(access)
+
+
+class RocmBackend(HipRuntime, CudaBackend):
+    name = "rocm"
+    dlpack_device_type = 10
+    native_module = "hwsafe._native.rocm"
+
+    def why_absent(self) -> str | None:
+        if torch.version.hip is None:
+            return f"torch {torch.__version__} is not a ROCm build"
+        return None if torch.cuda.device_count() else "no ROCm device is visible"
+
+    def why_unusable(self) -> str | None:
+        if reason := super().why_unusable():
+            return reason
+        # Each major release has a library of its own, which would not know torch's streams.
+        if self.native.HIP_VERSION[0] != _release_of_torch()[0]:
+            return (
+                f"hwsafe was built with {_built_with(self.native)} but torch with HIP "
+                f"{torch.version.hip}; reinstall hwsafe with ROCM_PATH set to torch's release"
+            )
+        return None
+
+    def allocator(self, device: torch.device, owner: int) -> PoolAllocator:
+        choose_recycling(self.native, _release_of_torch())
+        return super().allocator(device, owner)
+
+
+class RocmOnNvidia(CudaBackend):
+    """The same sources built for HIP's NVIDIA platform: a test of them, not a way to deploy.
+
+    It never recycles addresses: CUDA has no need, and does not always give a freed one back.
+    """
+
+    name = "rocm"
+    native_module = "hwsafe._native.rocm_on_nvidia"
+
+    def runtime(self) -> str:
+        return "translated"
+
+    def built_with(self) -> str:
+        return f"{_built_with(self.native)} for NVIDIA"
+
+
+def for_this_torch() -> Backend:
+    translated = torch.version.cuda and find_spec(RocmOnNvidia.native_module)
+    return RocmOnNvidia() if translated else RocmBackend()
