@@ -31,7 +31,8 @@ set(HWSAFE_KERNELS csrc/kernels/backup.cu csrc/kernels/decode.cu csrc/kernels/in
 
 # Builds hwsafe/_native/<name> from the core and a vendor's sources.
 function(hwsafe_add_backend name)
-  pybind11_add_module(${name} MODULE NO_EXTRAS csrc/bindings/module.cpp ${ARGN})
+  pybind11_add_module(${name} MODULE NO_EXTRAS
+    ${hwsafe_SOURCE_DIR}/csrc/bindings/module.cpp ${ARGN})
   target_compile_definitions(${name} PRIVATE HWSAFE_MODULE=${name})
   target_link_libraries(${name} PRIVATE hwsafe_core)
   install(TARGETS ${name} LIBRARY DESTINATION hwsafe/_native)
@@ -73,3 +74,4 @@ hwsafe_add_backend(host
 target_link_libraries(host PRIVATE OpenMP::OpenMP_CXX)
 
 include(cmake/cuda.cmake)
+include(cmake/hip.cmake)

@@ -13,6 +13,7 @@ API_VERSION = 1
 
 _OWN = {
     "cuda": "hwsafe.backends.cuda:CudaBackend",
+    "rocm": "hwsafe.backends.rocm:for_this_torch",
     "host": "hwsafe.backends.host:HostBackend",
 }
 
