@@ -5,9 +5,6 @@
 namespace hwsafe {
 
 // Zeroed host memory that is given back to the system, not cached, when the buffer goes.
-//
-// Faulting in huge pages and then registering them is several times faster than a driver's own
-// pinned allocation, and the faulting runs in parallel when buffers are made on several threads.
 class HostBuffer {
  public:
   HostBuffer(std::size_t size, int device, bool pinned);
@@ -21,8 +18,6 @@ class HostBuffer {
   Address device_address() const { return device_address_; }
 
  private:
-  void unmap() noexcept;
-
   void* data_;
   std::size_t size_;
   int device_;
