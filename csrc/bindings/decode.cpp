@@ -165,6 +165,7 @@ class Job {
       const auto entries = int32_t(host_integers::length(values, argument));
       field.source = {nullptr,        width * itemsize, itemsize, 0,
                       int32_t(width), int32_t(width),   entries,  itemsize};
+      field.source_on_host = true;
       bound.host_values = values;
     }
 
@@ -214,6 +215,7 @@ class Job {
                 0,
                 Role(spec.role),
                 spec.by_token != 0,
+                false,
                 false,
                 false};
     const bool derivable = reads_table(field.role)
@@ -307,7 +309,9 @@ class Job {
         step_.page_offsets = {offsets.data, offsets.entry_stride, offsets.itemsize};
       }
       if (!fields_[index].derives || !reads_table(fields_[index].role)) continue;
-      fields_[index].source = settled(fields_.at(bound_[index].spec.table));
+      const Field& table = fields_.at(bound_[index].spec.table);
+      fields_[index].source = settled(table);
+      fields_[index].source_on_host = table.source_on_host;
     }
     kernels::pad(step_, fields_.data(), fields_.size(), stream);
   }

@@ -14,6 +14,8 @@ const char* class_name(hwsafe::Fault fault) {
       return "MetadataError";
     case hwsafe::Fault::kState:
       return "StateError";
+    case hwsafe::Fault::kBackend:
+      return "BackendError";
     case hwsafe::Fault::kOutOfMemory:
       return "OutOfMemoryError";
     default:

@@ -8,7 +8,7 @@
 namespace hwsafe {
 
 // Selects the class in hwsafe.errors that Python sees.
-enum class Fault { kType, kValue, kMetadata, kState, kDriver, kOutOfMemory };
+enum class Fault { kType, kValue, kMetadata, kState, kBackend, kDriver, kOutOfMemory };
 
 class Error : public std::runtime_error {
  public:
