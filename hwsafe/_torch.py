@@ -1,12 +1,20 @@
 """Every use of torch's private API. tests/test_private_torch.py pins down each one."""
 
 import ctypes
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
+
+
+@functools.cache
+def _bindings(device_type: str) -> Any:
+    """A device that torch does not know by itself has its bindings in a package of its own."""
+    return importlib.import_module("torch_npu")._C if device_type == "npu" else _C
 
 
 def exchange_table() -> object:
@@ -22,16 +30,20 @@ bump_versions: Callable[[Any], None] = _C._increment_version
 
 def empty_strided(device_type: str) -> Callable[..., torch.Tensor]:
     """Allocates on the current device without the dispatcher, as compiled graphs do."""
-    return getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")  # type: ignore[no-any-return]
+
+    def through_dispatcher(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device_type)
+
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device_type}", through_dispatcher)
 
 
 def current_device(device_type: str) -> Callable[[], int]:
-    return getattr(_C, f"_{device_type}_getDevice")  # type: ignore[no-any-return]
+    return getattr(_bindings(device_type), f"_{device_type}_getDevice")  # type: ignore[no-any-return]
 
 
 def current_stream_handle(device_type: str) -> Callable[[int], int]:
     """Forty times quicker than building a Stream object to ask it."""
-    return getattr(_C, f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]
+    return getattr(_bindings(device_type), f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
@@ -45,6 +57,15 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 def storage_holders(storage: torch.UntypedStorage) -> int:
     """The tensors that use `storage`, plus one for the object itself."""
     return int(_C._storage_Use_Count(storage._cdata))
+
+
+def storage_at(device: torch.device, address: int, size: int) -> torch.UntypedStorage:
+    """A storage that owns nothing."""
+    return _bindings(device.type)._construct_storage_from_data_pointer(address, device, size)  # type: ignore[no-any-return]
+
+
+def from_caching_allocator(device_type: str, storage: torch.UntypedStorage) -> bool:
+    return bool(_bindings(device_type)._has_Standard_Deleter(storage._cdata))
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -73,7 +94,8 @@ def make_pool(device_type: str, allocate_hook: int, free_hook: int) -> Any:
     It is never destroyed: its destructor aborts the process if any thread is inside a pool context
     or a graph capture. `retire_pool` does the useful half of its work.
     """
-    allocator = getattr(_C, f"_{device_type}_customAllocator")(allocate_hook, free_hook)
+    custom = getattr(_bindings(device_type), f"_{device_type}_customAllocator")
+    allocator = custom(allocate_hook, free_hook)
     pool = getattr(torch, device_type).MemPool(allocator)
     _leak(pool, allocator)
     return pool
@@ -81,10 +103,13 @@ def make_pool(device_type: str, allocate_hook: int, free_hook: int) -> Any:
 
 def retire_pool(device: torch.device, pool: Any) -> None:
     """From now on `empty_cache`, and torch's retry when out of memory, free its unused segments."""
-    getattr(_C, f"_{device.type}_releasePool")(device.index, pool.id)
+    getattr(_bindings(device.type), f"_{device.type}_releasePool")(device.index, pool.id)
 
 
 def pool_segments(device_type: str, pool_id: tuple[int, int]) -> list[dict[str, Any]]:
+    if device_type == "npu":  # Only its later versions can select a pool.
+        every = getattr(torch, device_type).memory_snapshot()
+        return [segment for segment in every if segment["segment_pool_id"] == pool_id]
     # Torch 2.10 always copies the allocation history as well.
     brief = {"include_traces": False} if torch.__version__ >= "2.11" else {}
     # Torch drops a reference to each argument that it does not own (pytorch#196366), which

@@ -92,6 +92,15 @@ class Backend(ABC):
     def allocate_library_workspaces(self, device: torch.device) -> None:  # noqa: B027
         """Makes libraries take now the scratch memory that they would keep from inside a region."""
 
+    # Torch's own method, where there is one to use, adds no Python frame to a per-step call.
+
+    # Whether `record_stream` covers this memory. Any from outside the allocator is not resizable.
+    allocator_owns: Callable[[torch.UntypedStorage], bool] = staticmethod(
+        torch.UntypedStorage.resizable
+    )
+    # Whether a copy from this CPU tensor can still be running after it has been queued.
+    is_pinned: Callable[[torch.Tensor], bool] = staticmethod(torch.Tensor.is_pinned)
+
     def runtime(self) -> str:
         """Whether the driver is "real", "translated" to another vendor's, or "simulated"."""
         return "real"
@@ -124,19 +133,23 @@ class Backend(ABC):
                 f"the native {self.name} module cannot be loaded ({error}); reinstall hwsafe on a "
                 f"machine that has its compiler, or leave a source checkout that was not built"
             ) from error
-        module.borrow(
-            exchange_table=_torch.exchange_table(),
-            device_type=self.dlpack_device_type,
-            tensor_type=torch.Tensor,
-            parameter_type=torch.nn.Parameter,
-            dispatch_modes=_torch.dispatch_modes,
-            is_tracing=_torch.is_tracing,
-            is_grad_enabled=torch.is_grad_enabled,
-            bump_versions=_torch.bump_versions,
-            fill_pattern=fill_pattern,
-            current_device=self.current_device,
-            current_stream=self.current_stream_handle,
-            empty_strided=_torch.empty_strided(self.device_type),
-        )
+        module.borrow(**self.loans(module))
         atexit.register(module.begin_exit)
         return module
+
+    def loans(self, module: Any) -> dict[str, Any]:
+        """What csrc/bindings/tensor.cpp borrows."""
+        return {
+            "exchange_table": _torch.exchange_table(),
+            "device_type": self.dlpack_device_type,
+            "tensor_type": torch.Tensor,
+            "parameter_type": torch.nn.Parameter,
+            "dispatch_modes": _torch.dispatch_modes,
+            "is_tracing": _torch.is_tracing,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "bump_versions": _torch.bump_versions,
+            "fill_pattern": fill_pattern,
+            "current_device": self.current_device,
+            "current_stream": self.current_stream_handle,
+            "empty_strided": _torch.empty_strided(self.device_type),
+        }

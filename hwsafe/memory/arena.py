@@ -29,10 +29,10 @@ class Arena:
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.backend, self.device = backend, device
         self.table = backend.native.segments
-        self.link = link_to(backend, device)
         self.owner: int = self.table.open()
         try:
             self.allocator = backend.allocator(device, self.owner)
+            self.link = link_to(backend, device)  # After torch has started the driver.
         except BaseException:
             self.table.close(self.owner)
             raise

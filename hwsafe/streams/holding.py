@@ -24,13 +24,8 @@ class Marker(Protocol):
     def done(self) -> bool: ...
 
 
-# A backend's native module, a device index and a stream handle.
-_Place = tuple[Any, int, int]
-
-
-def _place_of(stream: torch.Stream) -> _Place:
-    backend: Any = backends.backend_of("stream_keepalive", stream.device)
-    return backend.native, stream.device_index, backend.stream_handle(stream)
+# A backend, and the id, device index and device type of one of its streams.
+_Place = tuple[Any, int, int, int]
 
 
 class Holder:
@@ -50,7 +45,9 @@ class Holder:
 
     def hold(self, storage: torch.UntypedStorage, stream: torch.Stream) -> None:
         """Until its last tensor has gone and `stream` has done what was queued by then."""
-        native, device, handle = place = _place_of(stream)
+        backend: Any = backends.backend_of("stream_keepalive", stream.device)
+        native, device, handle = backend.native, stream.device_index, backend.stream_handle(stream)
+        place = backend, stream.stream_id, device, stream.device_type
         if native.is_capturing(device, handle):
             # An alias counts as a tensor in use for as long as the graph can be replayed.
             alias = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -127,8 +124,11 @@ class Holder:
                 self._draining += draining
 
 
-def _record(native: Any, device: int, handle: int) -> Marker | None:
+def _record(backend: Any, stream_id: int, device: int, device_type: int) -> Marker | None:
     """None during a capture, in which an event would mark a place in the graph."""
+    # The handle is asked for anew, because that makes torch submit what it has only queued.
+    stream = torch.Stream(stream_id=stream_id, device_index=device, device_type=device_type)
+    native, handle = backend.native, backend.stream_handle(stream)
     if native.is_capturing(device, handle):
         return None
     event: Marker = native.Event(device, handle)

@@ -23,6 +23,7 @@ class _Streams:
         self.backend: Any = backends.backend_of(_CALL, device)
         self.device = device
         self._current_handle: Any = self.backend.current_stream_handle
+        self.allocator_owns = self.backend.allocator_owns
         self._index = device.index
         self._by_handle: dict[int, Stream] = {}
 
@@ -65,10 +66,9 @@ def _records_streams() -> bool:
     return bool(name != "pluggable")
 
 
-def _keep(tensor: Tensor, stream: Stream) -> None:
+def _keep(tensor: Tensor, stream: Stream, streams: _Streams) -> None:
     storage = tensor.untyped_storage()
-    # Memory from outside torch's allocator is never resizable, and record_stream ignores it.
-    if storage.resizable() and not tensor.is_cpu and _records_streams():
+    if streams.allocator_owns(storage) and not tensor.is_cpu and _records_streams():
         tensor.record_stream(stream)
     elif storage.nbytes():
         holder.hold(storage, stream)
@@ -94,10 +94,11 @@ def stream_keepalive(
     if type(one) is Tensor and stream is None and not one.is_cpu:
         device = one.device
         if after is None or (isinstance(after, Stream) and after.device == device):
-            current = _streams_of(device).current()
+            streams = _streams_of(device)
+            current = streams.current()
             if after is not None:
                 _wait(current, after)
-            _keep(one, current)
+            _keep(one, current, streams)
             return tensors
 
     stream, after = _real_stream("stream", stream), _real_stream("after", after)
@@ -108,7 +109,7 @@ def stream_keepalive(
             _wait(waiter, after)
     for tensor, user in pairs:
         if user is not None:
-            _keep(tensor, user)
+            _keep(tensor, user, _streams_of(user.device))
     return tensors
 
 
@@ -122,6 +123,8 @@ def _stream_for(tensor: Tensor, stream: Stream | None, after: Stream | None) -> 
             )
         return stream or streams.current()
     # A copy from pageable memory has finished with it by the time that it is queued.
-    if not tensor.is_pinned():
+    named = stream or after
+    backend = _streams_of(named.device).backend if named else backends.backend()
+    if not backend.is_pinned(tensor):
         return None
-    return stream or _streams_of(after.device if after else backends.backend().device).current()
+    return stream or _streams_of(after.device if after else backend.device).current()
