@@ -12,6 +12,7 @@ GROUP = "hwsafe.backends"
 API_VERSION = 1
 
 _OWN = {
+    "ascend": "hwsafe.backends.ascend:AscendBackend",
     "cuda": "hwsafe.backends.cuda:CudaBackend",
     "rocm": "hwsafe.backends.rocm:for_this_torch",
     "host": "hwsafe.backends.host:HostBackend",
