@@ -77,5 +77,6 @@ hwsafe_add_backend(host
   csrc/host/indexing.cpp)
 target_link_libraries(host PRIVATE OpenMP::OpenMP_CXX)
 
+include(cmake/ascend.cmake)
 include(cmake/cuda.cmake)
 include(cmake/hip.cmake)
