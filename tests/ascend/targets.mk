@@ -34,5 +34,5 @@ $(ASCEND)/installed: $(ASCEND)/ready $(NATIVE)
 $(ASCEND)/simulated: $(ASCEND)/ready $(wildcard tests/ascend/simulator/*)
 	$(ASCEND_PATH) cmake -S tests/ascend/simulator -B $(ASCEND)/simulator --log-level=WARNING \
 	  -DHWSAFE_ACL_INCLUDE_DIR="$$($(ASCEND_PYTHON) $(SITE_PACKAGES))/torch_npu/include/third_party/acl/inc"
-	$(ASCEND_PATH) cmake --build $(ASCEND)/simulator --parallel 2
+	$(ASCEND_PATH) cmake --build $(ASCEND)/simulator --parallel 2 > /dev/null
 	touch $@

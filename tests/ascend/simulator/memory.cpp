@@ -178,7 +178,6 @@ aclError aclrtMemGetAllocationGranularity(aclrtPhysicalMemProp* wanted, aclrtMem
 aclError aclrtReserveMemAddress(void** address, size_t size, size_t alignment, void* expected,
                                 uint64_t flags) {
   return call(__func__, [&] {
-    current_device();
     // The flag 1 asks for huge pages, and torch_npu passes it.
     require(size > 0 && alignment == 0 && !expected && flags <= 1, "only the size may be chosen");
     *address = reinterpret_cast<void*>(reserve(size));
@@ -186,7 +185,7 @@ aclError aclrtReserveMemAddress(void** address, size_t size, size_t alignment, v
 }
 
 aclError aclrtReleaseMemAddress(void* address) {
-  return call(__func__, [&] { current_device(), unreserve(Address(address)); });
+  return call(__func__, [&] { unreserve(Address(address)); });
 }
 
 aclError aclrtMallocPhysical(aclrtDrvMemHandle* handle, size_t size,
