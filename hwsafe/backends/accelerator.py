@@ -12,9 +12,15 @@ from hwsafe.errors import ArgumentError
 
 
 class AcceleratorBackend(Backend):
-    capabilities = frozenset({"streams", "graphs", "compile"})
+    capabilities = frozenset(
+        {"streams", "graphs", "compile", "device-counts", "expandable-segments", "async-allocator"}
+    )
     default_backup = "pinned"
     default_pack = True
+    # What to change when torch does not call a pool's hooks.
+    pool_remedy = (
+        "use torch's native caching allocator, which PYTORCH_ALLOC_CONF selects by default"
+    )
 
     @property
     def torch_module(self) -> ModuleType:

@@ -40,7 +40,7 @@ class Backend(ABC):
     device_type: ClassVar[str]
     dlpack_device_type: ClassVar[int]
     native_module: ClassVar[str]
-    # Of "streams", "graphs" and "compile": what the conformance suite holds it to.
+    # What the conformance suite holds it to. docs/conformance.md lists them.
     capabilities: ClassVar[frozenset[str]]
     # What the settings of these names mean by "auto".
     default_backup: ClassVar[str]

@@ -46,7 +46,7 @@ class HostBackend(Backend):
     device_type = "cpu"
     dlpack_device_type = 1
     native_module = "hwsafe._native.host"
-    capabilities = frozenset({"compile"})
+    capabilities = frozenset({"compile", "device-counts"})
     # A backup in memory would give nothing back.
     default_backup = "file"
     default_pack = False

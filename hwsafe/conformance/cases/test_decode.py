@@ -246,6 +246,7 @@ def test_deriving_from_the_hosts_lengths(data, layout, table_from):
 
 
 @clause("decode.device-counts")
+@pytest.mark.needs("device-counts")
 @given(data=st.data(), layout=layouts)
 def test_counts_on_the_device(data, layout):
     step = Step(data.draw, layout)
@@ -267,6 +268,7 @@ def test_counts_on_the_device(data, layout):
 
 
 @clause("decode.device-counts")
+@pytest.mark.needs("device-counts")
 @pytest.mark.parametrize("count", [-(2**63), -1, 5, 2**32 + 1])
 def test_a_wild_count_on_the_device_stays_inside_the_buffers(count):
     names = ("query_start_loc", "seq_lens", "slot_mapping", "kv_indptr", "kv_indices")

@@ -55,7 +55,7 @@ def expandable_segments_sleep():
 
 
 @clause("memory.returned")
-@pytest.mark.needs("streams")
+@pytest.mark.needs("expandable-segments")
 def test_with_expandable_segments():
     """Sleep problem 19."""
     in_child(

@@ -146,6 +146,7 @@ def test_opcheck():
 
 @clause("step.graphs")
 @pytest.mark.needs("graphs")
+@pytest.mark.needs("device-counts")
 @pytest.mark.parametrize("size", [6, 64])
 def test_a_replay_sees_new_inputs(size):
     eager, captured, results = Step(), Step(), []
@@ -156,6 +157,24 @@ def test_a_replay_sees_new_inputs(size):
             argument.copy_(values)
         assert captured.outcome(lambda: graph.replay() or results) == eager.outcome(
             eager, *arguments
+        )
+
+
+@clause("step.graphs")
+@pytest.mark.needs("graphs")
+def test_indexing_alone_replays():
+    def index(step, ids, repeats):
+        rows = hwsafe.masked_gather(step.table, ids, fill=-1, misses=step.misses)
+        hwsafe.masked_put(step.cache, ids, rows, misses=step.misses)
+        return [hwsafe.masked_repeat(rows, repeats, 7, misses=step.misses)]
+
+    eager, captured, arguments, results = Step(), Step(), inputs(6), []
+    graph = capture(lambda: results.extend(index(captured, *arguments)))
+    for _ in range(3):
+        for argument, values in zip(arguments, inputs(6), strict=True):
+            argument.copy_(values)
+        assert captured.outcome(lambda: graph.replay() or results) == eager.outcome(
+            index, eager, *arguments
         )
 
 

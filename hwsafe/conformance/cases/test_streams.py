@@ -117,7 +117,13 @@ def race_under_this_allocator():
 
 @clause("streams.keepalive")
 @with_streams
-@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+@pytest.mark.parametrize(
+    "allocator",
+    [
+        "expandable_segments:True",
+        pytest.param("backend:cudaMallocAsync", marks=pytest.mark.needs("async-allocator")),
+    ],
+)
 def test_s3_under_each_allocator(allocator):
     in_child(race_under_this_allocator, variables={"PYTORCH_ALLOC_CONF": allocator})
 
