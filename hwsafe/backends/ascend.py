@@ -27,6 +27,9 @@ class AscendBackend(AcceleratorBackend):
     native_module = "hwsafe._native.ascend"
     capabilities = frozenset({"streams", "graphs"})
     default_pack = False
+    pool_remedy = (
+        "remove expandable_segments:True from PYTORCH_NPU_ALLOC_CONF or PYTORCH_ALLOC_CONF"
+    )
 
     def why_absent(self) -> str | None:
         if importlib.util.find_spec("torch_npu") is None:

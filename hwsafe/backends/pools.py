@@ -135,6 +135,6 @@ def verify_pools(backend: "AcceleratorBackend", device: torch.device) -> None:
         segments.close(owner)
     if problem:
         raise BackendError(
-            f"safe_map: allocations on {device} cannot be captured ({problem}); use torch's native "
-            f"caching allocator, which PYTORCH_ALLOC_CONF selects by default"
+            f"safe_map: allocations on {device} cannot be captured ({problem}); "
+            f"{backend.pool_remedy}"
         )
