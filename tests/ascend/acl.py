@@ -32,3 +32,26 @@ def failing(function: str, number: int = 1, code: int = DRIVER_ERROR) -> Iterato
         yield
     finally:
         library().aclsimFail(function.encode(), ctypes.c_int64(0), 0)
+
+
+@contextmanager
+def slow_launches() -> Iterator[None]:
+    """Operators stay in torch_npu's task queue long enough for a direct call to overtake them."""
+    library().aclsimDelayLaunches(150)
+    try:
+        yield
+    finally:
+        library().aclsimDelayLaunches(0)
+
+
+def call(function: str, *arguments: object) -> int:
+    """Integers are passed as 64 bits."""
+    wide = [ctypes.c_uint64(one) if isinstance(one, int) else one for one in arguments]
+    return getattr(library(), function)(*wide)
+
+
+def create(function: str, *arguments: object) -> int:
+    """For a call whose first argument receives a pointer."""
+    made = ctypes.c_void_p()
+    assert call(function, ctypes.byref(made), *arguments) == 0
+    return made.value

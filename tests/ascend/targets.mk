@@ -4,13 +4,21 @@ ASCEND := $(abspath .cache/ascend)
 TORCH_NPU := torch-npu==2.13.0
 ASCEND_PYTHON := LD_LIBRARY_PATH=$(ASCEND)/simulator/lib $(ASCEND)/venv/bin/python
 ASCEND_PATH := PATH="$(ASCEND)/venv/bin:$(abspath $(BIN)):$$PATH"
-ASCEND_TESTS ?= tests/ascend hwsafe/conformance/cases
+ASCEND_PYTEST := HWSAFE_BACKEND=ascend $(ASCEND_PYTHON) -m pytest -p tests.ascend.plugin
+ASCEND_HALF := $(patsubst %,hwsafe/conformance/cases/test_%.py,failures model regions sleep)
 SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 
-.PHONY: test-ascend ascend-environment
+.PHONY: test-ascend test-ascend-memory test-ascend-steps ascend-environment
 
+# Each process has a simulated device to itself, so the halves run side by side.
 test-ascend: ascend-environment
-	HWSAFE_BACKEND=ascend $(ASCEND_PYTHON) -m pytest -p tests.ascend.plugin $(ASCEND_TESTS)
+	$(MAKE) --jobs 2 --keep-going --output-sync test-ascend-memory test-ascend-steps
+
+test-ascend-memory: ascend-environment
+	$(ASCEND_PYTEST) $(ASCEND_HALF)
+
+test-ascend-steps: ascend-environment
+	$(ASCEND_PYTEST) tests/ascend hwsafe/conformance/cases $(addprefix --ignore=,$(ASCEND_HALF))
 
 ascend-environment: $(ASCEND)/installed $(ASCEND)/simulated
 

@@ -1,10 +1,12 @@
 // The aclnn operators that hwsafe and its tests use. An index out of range is a fault, and whatever
 // order the vendor does not promise is the reverse of the natural one.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <thread>
 
 #include "tensor.h"
 
@@ -173,18 +175,28 @@ Executor* sleep(const Shape* cycles) {
   return new Executor([=](aclrtStream stream) { stall(stream, time); });
 }
 
+std::atomic<int> launch_milliseconds;
+
+int launch(const char* name, Executor* executor, aclrtStream stream) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(launch_milliseconds));
+  return call(name, [&] { (*std::unique_ptr<Executor>(executor))(stream); });
+}
+
 }  // namespace
 
+// Slows every launch, so that operators linger in torch_npu's task queue.
+extern "C" void aclsimDelayLaunches(int milliseconds) { launch_milliseconds = milliseconds; }
+
 // An operator is two entry points: one takes the arguments, and the other launches.
-#define OPERATOR(name, planned, ...)                                                     \
-  extern "C" int aclnn##name##GetWorkspaceSize(__VA_ARGS__, uint64_t* workspace,         \
-                                               Executor** executor) {                    \
-    *workspace = 0;                                                                      \
-    *executor = planned;                                                                 \
-    return ACL_SUCCESS;                                                                  \
-  }                                                                                      \
-  extern "C" int aclnn##name(void*, uint64_t, Executor* executor, aclrtStream stream) {  \
-    return call("aclnn" #name, [&] { (*std::unique_ptr<Executor>(executor))(stream); }); \
+#define OPERATOR(name, planned, ...)                                                    \
+  extern "C" int aclnn##name##GetWorkspaceSize(__VA_ARGS__, uint64_t* workspace,        \
+                                               Executor** executor) {                   \
+    *workspace = 0;                                                                     \
+    *executor = planned;                                                                \
+    return ACL_SUCCESS;                                                                 \
+  }                                                                                     \
+  extern "C" int aclnn##name(void*, uint64_t, Executor* executor, aclrtStream stream) { \
+    return launch("aclnn" #name, executor, stream);                                     \
   }
 
 #define BINARY(with_tensor, with_scalar, formula)                                       \
