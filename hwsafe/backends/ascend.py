@@ -66,7 +66,7 @@ class AscendBackend(AcceleratorBackend):
 
     # Asking for a handle empties torch_npu's task queue, but only that of the current device.
 
-    def current_stream_handle(self, index: int) -> int:  # type: ignore[override]
+    def current_stream_handle(self, index: int) -> int:
         with self.torch_module.device(index):
             return _torch.current_stream_handle("npu")(index)
 
