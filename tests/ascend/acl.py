@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 OUT_OF_MEMORY, DRIVER_ERROR = 207001, 507899
 
 
@@ -37,6 +39,8 @@ def failing(function: str, number: int = 1, code: int = DRIVER_ERROR) -> Iterato
 @contextmanager
 def slow_launches() -> Iterator[None]:
     """Operators stay in torch_npu's task queue long enough for a direct call to overtake them."""
+    torch.zeros(1, device="npu")  # The first operator of a process does not stay there.
+    torch.npu.synchronize()
     library().aclsimDelayLaunches(150)
     try:
         yield
