@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import gc
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 
 _C: Any = torch._C
 
@@ -116,3 +118,37 @@ def pool_segments(device_type: str, pool_id: tuple[int, int]) -> list[dict[str, 
     # corrupts the heap once pool ids are past 256 and are no longer shared integers.
     _leak(*pool_id, False)
     return list(getattr(torch, device_type).memory_snapshot(pool_id, **brief))
+
+
+def set_method(owner: type, name: str, method: object) -> None:
+    """`setattr`, also on a class that is written in C, such as `torch.Event`."""
+    (namespace,) = gc.get_referents(vars(owner))
+    namespace[name] = method
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+def schema_of(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """What an operator runs if it only calls others. Inference mode hands these over whole."""
+    name, composite = operator.name(), _C.DispatchKey.CompositeImplicitAutograd
+    if not _C._dispatch_has_kernel(name):
+        return None
+    own = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if not has_kernel(composite) or any(map(has_kernel, own)):
+        return None
+    return functools.partial(operator._op_dk, composite)
+
+
+DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
+# A mode is off the stack while it handles an operator. These put it back for the inner ones.
+push_dispatch_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+pop_dispatch_mode: Callable[[], Any] = functools.partial(_C._pop_torch_dispatch_stack, None)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)

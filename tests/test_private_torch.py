@@ -134,3 +134,41 @@ def test_adopt_keeps_marks_and_refuses_what_it_would_part(can_swap, monkeypatch)
     hwsafe.sleep()
     hwsafe.wake()
     assert (hwsafe.region_of(tensor), tensor.tolist()) == (region, [7] * 4)
+
+
+def test_a_method_of_a_class_written_in_c_can_be_replaced():
+    original = torch.Stream.query
+    _torch.set_method(torch.Stream, "query", lambda stream: "replaced")
+    try:
+        assert torch.Stream("cpu").query() == "replaced"
+    finally:
+        _torch.set_method(torch.Stream, "query", original)
+    assert torch.Stream.query is original
+
+
+def test_a_mode_can_see_inside_a_composite_operator():
+    seen = []
+
+    class Mode(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(_torch.schema_of(func).name)
+            if (kernel := _torch.composite_kernel(func)) is None:
+                return func(*args, **kwargs)
+            _torch.push_dispatch_mode(self)
+            try:
+                return kernel(*args, **kwargs)
+            finally:
+                _torch.pop_dispatch_mode()
+
+    with torch.inference_mode():
+        tensor = torch.ones(1)
+        with Mode():
+            tensor.double()
+    assert seen == ["aten::to", "aten::_to_copy"]
+
+
+def test_a_backward_pass_is_visible():
+    seen, tensor = [_torch.in_backward()], torch.ones((), requires_grad=True)
+    tensor.register_hook(lambda _: seen.append(_torch.in_backward()))
+    tensor.backward()
+    assert seen == [False, True]
