@@ -1,5 +1,6 @@
 """Checking padded metadata against its layout. It shares no arithmetic with the kernel."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,18 @@ _Array = npt.NDArray[Any]
 _CALL = "check_decode_metadata"
 
 
-def check_decode_metadata(meta: DecodeMetadata) -> None:
+def check_decode_metadata(meta: DecodeMetadata, *, ignore: Collection[str] = ()) -> None:
     """Raises `MetadataError`, naming the field, the row and the rule, at the first fault.
 
     For tests and debugging: it copies the buffers to the host on the current stream, so it blocks
-    and is not legal in graph capture. It changes nothing.
+    and is not legal in graph capture. It changes nothing. `ignore` names fields that the engine
+    has yet to write.
     """
     if not isinstance(meta, DecodeMetadata):
         raise ArgumentTypeError(f"{_CALL}: expected DecodeMetadata, not {type(meta).__name__}")
     if meta.buffers.backend.is_capturing():
         raise StateError(f"{_CALL}: not legal in graph capture; call it before a replay")
-    _Checker(meta).run()
+    _Checker(meta, ignore).run()
 
 
 def _require(label: str, values: _Array, holds: Any, rule: str, first: int = 0) -> None:
@@ -53,12 +55,13 @@ def _totals(counts: _Array) -> _Array:
 
 
 class _Checker:
-    def __init__(self, meta: DecodeMetadata) -> None:
+    def __init__(self, meta: DecodeMetadata, ignore: Collection[str]) -> None:
         self.meta, self.buffers, self.layout = meta, meta.buffers, meta.layout
         self.reqs, self.tokens = int(meta.num_reqs), int(meta.num_tokens)
         if not (0 <= self.reqs <= meta.num_rows and 0 <= self.tokens <= meta.padded_tokens):
             raise MetadataError(f"{_CALL}: the counts do not fit the padded sizes in {meta!r}")
-        self.fields = [(field, self._read(field)) for field in self.buffers.binding.fields]
+        fields = (field for field in self.buffers.binding.fields if field.name not in ignore)
+        self.fields = [(field, self._read(field)) for field in fields]
         self.named = {field.name: values for field, values in self.fields if field.group == 0}
         self.offsets: _Array | None = self.named.get("query_start_loc")
         self.lengths: _Array | None = self.named.get("seq_lens")
