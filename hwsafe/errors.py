@@ -59,6 +59,10 @@ class GroupError(Error, RuntimeError):
     """Another rank of the group failed, so this one changed nothing."""
 
 
+class SanitizerError(Error, RuntimeError):
+    """`sanitize` found a bug in the code that it watched."""
+
+
 class OutOfMemoryError(Error, torch.OutOfMemoryError):
     """There is no room. `needed` and `free` are in bytes, where they are known."""
 

@@ -7,10 +7,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from hwsafe.text import printable
+
 
 def _literal(text: str) -> Text:
     """Neither markup nor a terminal's escape codes take effect."""
-    return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text))
+    return Text("\n".join(map(printable, text.split("\n"))))
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
