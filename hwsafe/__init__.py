@@ -1,5 +1,7 @@
 """Safety primitives for LLM inference engines, with the same semantics on every device."""
 
+from typing import TYPE_CHECKING
+
 from hwsafe.backends import Backend, backend
 from hwsafe.config import configure
 from hwsafe.decode import (
@@ -25,6 +27,7 @@ from hwsafe.errors import (
     GroupError,
     MetadataError,
     OutOfMemoryError,
+    SanitizerError,
     StateError,
     UnknownTagError,
 )
@@ -43,6 +46,19 @@ from hwsafe.memory import (
     wake,
 )
 from hwsafe.streams import Download, Staging, stream_keepalive
+
+if TYPE_CHECKING:
+    from hwsafe.sanitizer import sanitize
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, so that a program that never asks for it pays nothing.
+        if name == "sanitize":
+            from hwsafe.sanitizer import sanitize
+
+            return sanitize
+        raise AttributeError(f"module 'hwsafe' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 
@@ -68,6 +84,7 @@ __all__ = [
     "Region",
     "RegionStats",
     "Report",
+    "SanitizerError",
     "Staging",
     "StateError",
     "UnknownTagError",
@@ -84,6 +101,7 @@ __all__ = [
     "region_of",
     "regions",
     "safe_map",
+    "sanitize",
     "scrub_on_wake",
     "sleep",
     "stream_keepalive",
