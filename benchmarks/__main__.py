@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import hwsafe
-from benchmarks import indexing, publish, sleep, step
+from benchmarks import indexing, publish, sanitizer, sleep, step
 
 EVERYWHERE = {
     "gather": indexing.gather,
@@ -17,6 +17,11 @@ EVERYWHERE = {
     "padding": step.padding,
 }
 CUDA_ONLY = {"streams": step.streams, "sleep": sleep.beside_peers, "sleep-scaling": sleep.scaling}
+CUDA_ONLY |= {
+    "sanitizer": sanitizer.findings,
+    "sanitizer-overhead": sanitizer.overhead,
+    "sanitizer-memory": sanitizer.memory,
+}
 
 
 def main() -> None:

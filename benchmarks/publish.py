@@ -9,10 +9,12 @@ from benchmarks.timing import Row
 RESULTS = Path(__file__).parent / "results"
 _TABLE = re.compile(r"(<!-- results: (\S+) (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # These show a limit, and are not ways of doing the job.
-_NOT_PEERS = ("copy",)
+_NOT_PEERS = ("copy", "off", "off, after use")
 
 
 def _number(value: float) -> str:
+    if isinstance(value, int):
+        return str(value)
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
@@ -22,7 +24,8 @@ def _lead(row: Row) -> float | None:
     peers = [
         t for name, t in times.items() if not name.startswith("hwsafe") and name not in _NOT_PEERS
     ]
-    return min(peers) / times["hwsafe"] if peers and "hwsafe" in times else None
+    timed = isinstance(times.get("hwsafe"), float)  # An int is a count.
+    return min(peers) / times["hwsafe"] if peers and timed else None
 
 
 def table(part: dict) -> str:
