@@ -69,8 +69,10 @@ class Arena:
         with self._updating(settings) as backup:
             return backup.reserve(self._pieces(self._plan(kept)))
 
-    def save(self, live: spans.Integers, offload: bool, settings: Settings, job: Job) -> None:
-        plan = self._plan(live if offload else live[:0])
+    def save(
+        self, live: spans.Integers, kept: spans.Integers, settings: Settings, job: Job
+    ) -> None:
+        plan = self._plan(kept)
         if pieces := self._pieces(plan):
             with self._updating(settings) as backup:
                 backup.save(pieces, job)

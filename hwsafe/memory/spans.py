@@ -19,6 +19,10 @@ def total(spans: Integers) -> int:
     return int((spans[:, 1] - spans[:, 0]).sum())
 
 
+def without_starts(spans: Integers, starts: list[int]) -> Integers:
+    return np.compress(~np.isin(spans[:, 0], starts), spans, axis=0)
+
+
 def expand(firsts: Integers, counts: Integers) -> tuple[Integers, Integers]:
     """For each i, the numbers from firsts[i] to firsts[i] + counts[i]; and beside each, its i."""
     owners = np.repeat(np.arange(len(counts)), counts)

@@ -3,13 +3,20 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from hwsafe import config
-from hwsafe.errors import ArgumentError, DriverError, OutOfMemoryError, StateError, choose
-from hwsafe.memory import gate, routing, tags
+from hwsafe.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DriverError,
+    OutOfMemoryError,
+    StateError,
+    choose,
+)
+from hwsafe.memory import gate, routing, spans, tags
 from hwsafe.memory.arena import Arena
 from hwsafe.memory.consensus import all_or_nothing
 from hwsafe.memory.job import Job
@@ -22,12 +29,18 @@ _RETRY_SECONDS = 0.05
 
 
 def sleep(
-    *regions: object, on_sleep: str | None = None, group: Any = None, timeout: float | None = None
+    *regions: object,
+    on_sleep: str | Mapping[str, str] | None = None,
+    discard: Collection[int] = (),
+    group: Any = None,
+    timeout: float | None = None,
 ) -> Report:
     """Gives the memory of these tags or Regions, or of all, back to the driver.
 
-    `on_sleep` overrides each region's own for this call. With a torch.distributed `group`, every
-    rank sleeps or none does. A region that is already asleep is left as it is.
+    For this call alone, `on_sleep` overrides the regions' own, for all or by tag, and the storages
+    whose addresses are in `discard` are not backed up, except for what `preserve` has named. Other
+    addresses are passed over. With a torch.distributed `group`, every rank sleeps or none does. A
+    region that is already asleep is left as it is.
 
     Blocks: first for threads that are using a region, up to `timeout` seconds, then for all work
     on the device, then for the backup, which runs on streams of hwsafe's own. Not legal in graph
@@ -36,9 +49,8 @@ def sleep(
     started, report = time.perf_counter(), Report("sleep")
     with ExitStack() as held:
         with all_or_nothing("sleep", group) as undo:
-            if on_sleep is not None:
-                on_sleep = choose("sleep", "on_sleep", on_sleep, tags.ON_SLEEP)
             chosen = _select("sleep", regions, timeout)
+            overrides, discarded = _overrides(on_sleep, chosen), _addresses(discard)
             settings = {tag: config.settings(tag.name) for tag in chosen}
             job = _begin(report, chosen, timeout, held)
             awake = [tag for tag in chosen if not tag.asleep and not tag.closed]
@@ -53,8 +65,9 @@ def sleep(
                 for arena in tag.arenas.values():
                     live = held.enter_context(arena.hold())
                     if not tag.asleep:
-                        offload = (on_sleep or tag.on_sleep) == "offload"
-                        arena.save(live, offload, settings[tag], job)
+                        offload = overrides.get(tag, tag.on_sleep) == "offload"
+                        kept = spans.without_starts(live, discarded) if offload else live[:0]
+                        arena.save(live, kept, settings[tag], job)
             for tag in awake:
                 undo.callback(_map_again, tag)
                 _set_asleep(tag, True)
@@ -115,6 +128,25 @@ def _select(call: str, regions: Sequence[object], timeout: object) -> list[Tag]:
     chosen = tags.select(call, regions) if regions else list(tags.open_tags.values())
     refuse_capture(call, chosen)
     return chosen
+
+
+def _overrides(on_sleep: object, chosen: Sequence[Tag]) -> dict[Tag, str]:
+    if isinstance(on_sleep, Mapping):
+        return {
+            tags.select("sleep", [name])[0]: choose("sleep", "on_sleep", value, tags.ON_SLEEP)
+            for name, value in on_sleep.items()
+        }
+    if on_sleep is None:
+        return {}
+    return dict.fromkeys(chosen, choose("sleep", "on_sleep", on_sleep, tags.ON_SLEEP))
+
+
+def _addresses(discard: object) -> list[int]:
+    if isinstance(discard, Collection) and all(type(address) is int for address in discard):
+        return list(discard)
+    raise ArgumentTypeError(
+        "sleep: discard must be a collection of ints, each a tensor.untyped_storage().data_ptr()"
+    )
 
 
 def _begin(report: Report, chosen: Sequence[Tag], timeout: float | None, held: ExitStack) -> Job:

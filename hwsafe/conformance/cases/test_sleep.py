@@ -344,6 +344,38 @@ def test_a_mark_lapses_with_its_memory():
     assert hwsafe.region_of(neighbour) is weights
 
 
+@clause("memory.marks")
+def test_discard_drops_whole_storages_for_one_sleep():
+    weights, values = hwsafe.safe_map("weights"), torch.arange(1.0, 1001)
+    before, dropped, after = (filled(weights, values) for _ in range(3))
+    hwsafe.preserve(dropped[:10])
+    outside = on_device(values)
+    cycle(discard={dropped.data_ptr(), after[1:].data_ptr(), outside.data_ptr(), 0})
+    assert same_bits(dropped, values.where(values <= 10, 0))
+    assert all(same_bits(other, values) for other in (before, after, outside))
+
+    dropped.copy_(values)
+    cycle()
+    assert same_bits(dropped, values)
+    with pytest.raises(hwsafe.ArgumentTypeError, match="data_ptr"):
+        hwsafe.sleep(discard=[dropped])
+    assert not weights.asleep
+
+
+@clause("memory.states")
+def test_on_sleep_overrides_by_tag():
+    values = torch.arange(1.0, 1001)
+    own = {"weights": "offload", "kv": "discard", "unnamed": "offload"}
+    tensors = [filled(hwsafe.safe_map(tag, on_sleep=own[tag]), values) for tag in own]
+    cycle(on_sleep={"weights": "discard", "kv": "offload"})
+    assert [same_bits(tensor, values) for tensor in tensors] == [False, True, True]
+
+    for wrong in ({"wieghts": "discard"}, {"weights": "drop"}):
+        with pytest.raises(hwsafe.ArgumentError):
+            hwsafe.sleep(on_sleep=wrong)
+    assert not any(region.asleep for region in hwsafe.regions())
+
+
 @clause("memory.states")
 def test_each_tag_sleeps_and_wakes_once():
     """Sleep problems 8 and 13."""
