@@ -12,7 +12,7 @@ FILE_VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
 _PREFIX = "HWSAFE_"
 # Variables that are not settings of a region. Those that start with BUILD_ belong to the build.
-_OTHER_VARIABLES = ("BACKEND", "CONFIG")
+_OTHER_VARIABLES = ("BACKEND", "CONFIG", "ENGINE")
 
 
 @dataclass
