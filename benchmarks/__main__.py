@@ -1,13 +1,14 @@
 """Runs benchmarks, stores their results as JSON, and rewrites the tables and chart in the docs."""
 
 import argparse
+import importlib.util
 import json
 from pathlib import Path
 
 import torch
 
 import hwsafe
-from benchmarks import indexing, publish, sanitizer, sleep, step
+from benchmarks import engine, indexing, publish, sanitizer, sleep, step
 
 EVERYWHERE = {
     "gather": indexing.gather,
@@ -22,6 +23,8 @@ CUDA_ONLY |= {
     "sanitizer-overhead": sanitizer.overhead,
     "sanitizer-memory": sanitizer.memory,
 }
+if importlib.util.find_spec("vllm"):
+    CUDA_ONLY["engine"] = engine.beside_stock
 
 
 def main() -> None:
