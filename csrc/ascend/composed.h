@@ -4,10 +4,10 @@
 
 #include <pybind11/stl.h>
 
+#include <cstdint>
 #include <vector>
 
 #include "bindings/bindings.h"
-#include "kernels/portable.h"
 
 namespace hwsafe::ascend {
 
@@ -23,10 +23,6 @@ inline Lent lent;
 inline py::object view(int device, const void* data, std::int64_t itemsize, const Sizes& shape,
                        const Sizes& strides) {
   return lent.view(device, reinterpret_cast<std::uintptr_t>(data), itemsize, shape, strides);
-}
-
-inline py::object view(int device, const kernels::Integers& integers, std::int64_t count) {
-  return view(device, integers.data, integers.itemsize, {count}, {integers.stride});
 }
 
 }  // namespace hwsafe::ascend

@@ -17,8 +17,10 @@ py::object compose(const char* name, Arguments&&... arguments) {
 
 // A value as a buffer of this width holds it.
 int64_t narrowed(int64_t value, int32_t itemsize) {
-  const int unused = 64 - 8 * itemsize;
-  return int64_t(uint64_t(value) << unused) >> unused;
+  int64_t cell = 0;
+  const Grid grid{reinterpret_cast<char*>(&cell), 0, 0, 0, 1, 1, 1, itemsize};
+  grid.store(0, 0, value);
+  return itemsize == 1 ? std::int8_t(cell) : grid.load(0);
 }
 
 class FieldWriter {
@@ -33,12 +35,26 @@ class FieldWriter {
 
   void write() const {
     if (field_.buffer.width == 0) return;
-    if (field_.role == Role::kPageIndices) return write_page_indices();
     const int32_t real = lesser(padding_.real_entries(field_), field_.end);
     const bool writes_real = padding_.first_entry(field_) < real;
     if (writes_real && !source_on_device_) return upload(field_, 0, field_.end);
     if (writes_real) write_from_device(real);
     if (real < field_.end) write_padding(real);
+  }
+
+  void write_page_indices(const Field* page_offsets) const {
+    const int32_t* offsets = step_.staged.page_offsets;
+    const int32_t reqs = step_.num_reqs, real = offsets ? offsets[reqs] : 0;
+    if (field_.derives && real > 0) source_on_device_ ? locate_pages(real) : upload_pages(real);
+
+    const int64_t pages = lesser<int64_t>(padding_.pad_pages(step_.rows), field_.buffer.entries);
+    if (pages == 0) return;
+    if (offsets || reqs == 0) {
+      entries(real, lesser<int64_t>(real + pages, field_.buffer.entries)).attr("fill_")(fill_);
+    } else {
+      compose("fill_after", entries(0, field_.buffer.entries),
+              view(page_offsets->buffer, reqs, reqs + 1), pages, fill_);
+    }
   }
 
  private:
@@ -85,7 +101,9 @@ class FieldWriter {
       return;
     }
     upload(padded, first, field_.end);
-    if (continues && first > 0) entries(first, field_.end).attr("add_")(entries(first - 1, first));
+    if (continues && first > 0) {
+      compose("count_from", entries(first, field_.end), entries(first - 1, first));
+    }
   }
 
   bool is_constant(int32_t first) const {
@@ -107,21 +125,6 @@ class FieldWriter {
     } else {
       compose("locate", target, source(), requests,
               py::array_t<int32_t>(real, step_.staged.positions), field_.block_size, fill_);
-    }
-  }
-
-  void write_page_indices() const {
-    const int32_t* offsets = step_.staged.page_offsets;
-    const int32_t reqs = step_.num_reqs, real = offsets ? offsets[reqs] : 0;
-    if (field_.derives && real > 0) source_on_device_ ? locate_pages(real) : upload_pages(real);
-
-    const int64_t pages = lesser<int64_t>(padding_.pad_pages(step_.rows), field_.buffer.entries);
-    if (pages == 0) return;
-    if (offsets || reqs == 0) {
-      entries(real, lesser<int64_t>(real + pages, field_.buffer.entries)).attr("fill_")(fill_);
-    } else {
-      compose("fill_after", entries(0, field_.buffer.entries),
-              ascend::view(device_, step_.page_offsets, reqs + 1)[py::int_(reqs)], pages, fill_);
     }
   }
 
@@ -166,8 +169,15 @@ void pad(const Step& step, const Field* fields, std::size_t count, Stream stream
     fail(Fault::kState, kPad, ": on Ascend the padding is uploaded from the host, which is not ",
          "legal in graph capture; pad before each replay");
   }
+  const Field* page_offsets = nullptr;
   for (const Field* field = fields; field != fields + count; ++field) {
-    FieldWriter(step, *field, stream.device).write();
+    if (field->role == Role::kPageOffsets) page_offsets = field;
+    if (field->role != Role::kPageIndices) FieldWriter(step, *field, stream.device).write();
+  }
+  // These come last, because they may have to read the offsets from the device.
+  for (const Field* field = fields; field != fields + count; ++field) {
+    if (field->role != Role::kPageIndices) continue;
+    FieldWriter(step, *field, stream.device).write_page_indices(page_offsets);
   }
 }
 

@@ -37,7 +37,10 @@ class Words {
     return view(rows_.dense, rows_.dense_rows, rows_.dense_stride, dense_strides_);
   }
 
-  py::object indices(int64_t count) const { return ascend::view(device_, rows_.indices, count); }
+  py::object indices(int64_t count) const {
+    const Integers& indices = rows_.indices;
+    return ascend::view(device_, indices.data, indices.itemsize, {count}, {indices.stride});
+  }
 
   py::object misses() const {
     return rows_.misses ? ascend::view(device_, rows_.misses, sizeof(int64_t), {}, {}) : py::none();

@@ -24,9 +24,13 @@ def copy_rows(target: Tensor, source: Tensor, fill: int) -> None:
     source = source.flatten(1)
     if source.numel() < target.numel():
         wide = target.new_empty(target.shape).flatten(1).fill_(fill)
-        wide[:, : source.shape[1]].copy_(source)
+        _store(wide[:, : source.shape[1]], source)
         source = wide
-    target.copy_(source.reshape(target.shape))
+    _store(target, source)
+
+
+def count_from(offsets: Tensor, last: Tensor) -> None:
+    _store(offsets, offsets.long() + last.long())
 
 
 def select_rows(table: Tensor, requests: _Array) -> Tensor:
@@ -41,14 +45,22 @@ def locate(
     cells = requests.astype(np.int64) * table[0].numel() + columns
     places = _beside(table, np.stack([cells, within]))
     blocks = table.flatten().index_select(0, places[0]).long()
-    target.copy_((blocks * per_block + places[1]).masked_fill_(blocks < 0, fill).view(target.shape))
+    _store(target, (blocks * per_block + places[1]).masked_fill_(blocks < 0, fill))
 
 
 def fill_after(target: Tensor, first: Tensor, count: int, fill: int) -> None:
     """Fills those of `count` entries from `first` on that exist, unless `first` is negative."""
-    entries = torch.arange(count, device=target.device) + first.long()
+    first = first.flatten().long()
+    entries = torch.arange(count, device=target.device) + first
     values = target.new_empty((count, *target.shape[1:])).fill_(fill)
     indexing.put(target, entries.masked_fill_(first < 0, -1), values, None)
+
+
+def _store(target: Tensor, values: Tensor) -> None:
+    """As `Grid::store` does, this keeps a value that is too large from wrapping."""
+    if target.dtype == torch.int32 and values.dtype == torch.int64:
+        values = values.clamp(-(2**31), 2**31 - 1)
+    target.copy_(values.reshape(target.shape))
 
 
 def _pinned(values: _Array) -> Tensor:
