@@ -10,7 +10,7 @@ from hwsafe.backends import registry
 from hwsafe.backends.base import Backend
 from hwsafe.errors import ArgumentError, BackendError, ConfigError, list_choices
 
-__all__ = ["Backend", "backend", "backend_of", "native_modules"]
+__all__ = ["Backend", "backend", "backend_of", "native_modules", "selected"]
 
 
 def _selected_name() -> str:
@@ -22,6 +22,12 @@ def _selected_name() -> str:
         choices = list_choices(["auto", *registry.names()])
         raise ConfigError(f"HWSAFE_BACKEND is {given!r} but must be one of {choices}")
     return name
+
+
+@functools.cache
+def selected() -> Backend:
+    """`backend()`, whether or not it can be used."""
+    return registry.load(_selected_name())
 
 
 @functools.cache

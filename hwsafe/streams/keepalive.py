@@ -124,7 +124,7 @@ def _stream_for(tensor: Tensor, stream: Stream | None, after: Stream | None) -> 
         return stream or streams.current()
     # A copy from pageable memory has finished with it by the time that it is queued.
     named = stream or after
-    backend = _streams_of(named.device).backend if named else backends.backend()
+    backend = _streams_of(named.device).backend if named else backends.selected()
     if not backend.is_pinned(tensor):
         return None
     return stream or _streams_of(after.device if after else backend.device).current()
