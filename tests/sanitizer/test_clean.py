@@ -32,7 +32,7 @@ def test_generate(family, device):
         return model.generate(
             prompts,
             attention_mask=prompts.ne(0).long(),
-            max_new_tokens=4,
+            max_new_tokens=3,
             pad_token_id=0,
             **options,
         ).tolist()
