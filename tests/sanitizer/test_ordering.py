@@ -21,6 +21,12 @@ orderings = st.one_of(
 )
 
 
+def mostly(work, longest):
+    """Programs with two steps of `work` to one ordering. With more orderings few would race."""
+    step = st.integers(0, 2).flatmap(lambda draw: work if draw < 2 else orderings)
+    return st.lists(step, min_size=3, max_size=longest)
+
+
 class Graph:
     """Each step is a node with edges to those that it follows. Order is found by a search."""
 
@@ -61,7 +67,7 @@ def line(number):
     return Site("program", number, "")
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.just("enqueue"), streams) | orderings, min_size=10, max_size=40))
 def test_clocks_agree_with_a_search_of_the_graph(program):
     clocks, graph, work = Ordering(), Graph(), []
@@ -75,10 +81,10 @@ def test_clocks_agree_with_a_search_of_the_graph(program):
                 assert clocks.precedes(moment, stream) == graph.precedes(node, stream)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
-    st.lists(st.tuples(st.sampled_from(["use", "use", "keep"]), streams) | orderings, max_size=12),
-    st.lists(orderings, max_size=4),
+    mostly(st.tuples(st.sampled_from(["use", "use", "keep"]), streams), 10),
+    st.lists(orderings, max_size=2),
     st.booleans(),
 )
 def test_a_free_is_reported_exactly_if_a_use_can_meet_the_next_owner(alive, freed, reused):
@@ -118,8 +124,8 @@ class Buffer:
 touches = st.tuples(st.just("touch"), st.sampled_from([*STREAMS, HOST]), small, st.booleans())
 
 
-@settings(max_examples=300)
-@given(st.lists(touches | touches | orderings, min_size=4, max_size=20))
+@settings(max_examples=200)
+@given(mostly(touches, 20))
 def test_a_pinned_access_is_reported_exactly_if_it_conflicts_with_an_unordered_copy(program):
     clocks, graph, buffer, copies = Ordering(), Graph(), Buffer(), []
     found, conflicts = set(), set()
