@@ -67,7 +67,9 @@ def test_swapped_memory_reaches_every_view():
     assert view.item() == 1
 
 
-def test_adopt_leaves_no_numpy_array_dangling():
+@pytest.mark.parametrize("can_swap", {False, _torch.CAN_SWAP_MEMORY})
+def test_adopt_leaves_no_numpy_array_dangling(can_swap, monkeypatch):
+    monkeypatch.setattr(_torch, "CAN_SWAP_MEMORY", can_swap)
     tensor = torch.ones(16 * MIB)
     array = tensor.numpy()
     hwsafe.safe_map("weights", device="cpu").adopt(tensor)

@@ -95,11 +95,13 @@ def _move(arena: Arena, tensor: Tensor, views: Iterable[Tensor]) -> None:
     ).untyped_storage()
     fresh.copy_(storage)
     arena.backend.synchronize(arena.device)
+    # An export to NumPy makes a storage fixed and holds it, but keeps the old address.
+    maybe_exported = not storage.resizable() and _torch.storage_holders(storage) > 2
     if _torch.CAN_SWAP_MEMORY:
         _torch.swap_memory(storage, fresh)
-        # An export to NumPy makes a storage fixed and holds it, but keeps the old address.
-        if not fresh.resizable() and _torch.storage_holders(storage) > 2:
-            weakref.finalize(storage, lambda old: None, fresh)
+        storage, fresh = fresh, storage
+    if maybe_exported:
+        weakref.finalize(fresh, lambda old: None, storage)
     for view in views:
         with torch.inference_mode(view.is_inference()):
             moved = torch.empty(0, dtype=view.dtype, device=view.device)
