@@ -43,11 +43,15 @@ class HipRuntime(Backend):
         facts = {"built with": _built_with(self.native)}
         try:
             from hip import hip
+
+            answer = hip.hipRuntimeGetVersion()
         except ImportError:
             return facts | {"device": "unknown; install hwsafe[rocm] to ask the runtime"}
+        except RuntimeError:  # It opens the library at its first call, by its unversioned name.
+            return facts | {"device": "unknown; put libamdhip64.so on LD_LIBRARY_PATH"}
         index = self.device.index or 0
         name = bytes(_checked(hip.hipDeviceGetName(256, index))).split(b"\0")[0].decode()
-        version = _checked(hip.hipRuntimeGetVersion())
+        version = _checked(answer)
         return {
             "device": f"{name}, {format_bytes(_checked(hip.hipDeviceTotalMem(index)))}",
             "driver": f"HIP {version // 10_000_000}.{version // 100_000 % 100}",

@@ -28,8 +28,9 @@ def libraries(module):
 
 
 def with_the_real_runtime(function, module):
-    # That runtime needs a newer C++ library than the one that torch would load first.
-    variables = {"HWSAFE_BACKEND": "rocm", "LD_PRELOAD": libraries(module)["libstdc++.so.6"]}
+    # For hip-python, and for the newer C++ library that this runtime needs.
+    folder = Path(libraries(module)["libamdhip64.so.6"]).parent
+    variables = {"HWSAFE_BACKEND": "rocm", "LD_LIBRARY_PATH": str(folder)}
     in_child(function, str(module.parent), variables=variables)
 
 

@@ -64,3 +64,16 @@ def test_addresses_are_recycled_where_the_release_may_keep_memory(release, setti
     with hwsafe.configure(recycle_addresses=setting):
         rocm.choose_recycling(SimpleNamespace(recycle_addresses=told.append), release)
     assert told == [recycles]
+
+
+def test_describe_says_what_hip_python_lacks(monkeypatch):
+    def cannot_open():
+        raise RuntimeError("failed to dlopen")
+
+    backend = rocm.RocmBackend()
+    backend.native = SimpleNamespace(HIP_VERSION=(7, 2))
+    monkeypatch.setitem(sys.modules, "hip", None)
+    assert "install hwsafe[rocm]" in backend.describe()["device"]
+    bindings = SimpleNamespace(hip=SimpleNamespace(hipRuntimeGetVersion=cannot_open))
+    monkeypatch.setitem(sys.modules, "hip", bindings)
+    assert "LD_LIBRARY_PATH" in backend.describe()["device"]
