@@ -6,6 +6,7 @@ The workload is Llama-3-8B's weights in bf16, normal with deviation 0.02, which 
 
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -67,6 +68,10 @@ def _torch_memory_saver(offload: bool) -> Allocator:
 ALLOCATORS = {"hwsafe": _hwsafe, "vllm": _vllm, "torch_memory_saver": _torch_memory_saver}
 
 
+# torch_memory_saver ends the process if its memory is freed outside a region, so nothing ever is.
+_kept: list[object] = []
+
+
 def _measure(name: str, model: str, offload: bool) -> dict[str, float]:
     torch.zeros(1, device="cuda")
     allocator, (shapes, dtype, cache_gib) = ALLOCATORS[name](offload), MODELS[model]
@@ -74,6 +79,8 @@ def _measure(name: str, model: str, offload: bool) -> dict[str, float]:
         weights = [torch.empty(shape, dtype=dtype, device="cuda") for shape in shapes]
     with allocator.region("kv_cache"):
         cache = [torch.ones(cache_gib << 25, dtype=torch.uint8, device="cuda") for _ in range(32)]
+
+    _kept.extend((weights, cache))
 
     def train() -> None:
         for one in weights:
@@ -105,7 +112,7 @@ def _measure(name: str, model: str, offload: bool) -> dict[str, float]:
     held = process_status("VmRSS") - resident
     results["later sleep, unchanged"], results["wake"] = unchanged = cycles(lambda: None, 5)
     results["later sleep, all changed"] = cycles(train, 3 if model == "8B" else 1)[0]
-    if model == "8B" and cache:
+    if model == "8B":
         results["sleep plus wake, unchanged"] = sum(unchanged)
         results["host memory, % of the weights"] = 100 * held / sum(one.nbytes for one in weights)
         results["incompressible sleep"], results["incompressible wake"] = cycles(scramble)
@@ -134,3 +141,4 @@ def scaling() -> Iterator[Row]:
 
 if __name__ == "__main__":
     print(json.dumps(_measure(sys.argv[1], sys.argv[2], bool(sys.argv[3]))), flush=True)
+    os._exit(0)
