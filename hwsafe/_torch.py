@@ -1,10 +1,11 @@
 """Every use of torch's private API. tests/test_private_torch.py pins down each one."""
 
+import contextlib
 import ctypes
 import functools
 import gc
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,6 +51,14 @@ def current_stream_handle(device_type: str) -> Callable[[int], int]:
 
 def has_storage(tensor: torch.Tensor) -> bool:
     return bool(_C._has_storage(tensor))
+
+
+@contextlib.contextmanager
+def lazy_views_honoured() -> Iterator[None]:
+    """Undoes the dispatcher's turning off of lazy conjugation and negation for a dispatch mode."""
+    allow, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
+    with allow(keys.Conjugate, False), allow(keys.Negative, False):
+        yield
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run_program(options: argparse.Namespace) -> int:
-    """Runs it as `python` would, and returns its exit status."""
+    """Runs it as `__main__` until its own code returns, and gives its exit status."""
     before = sys.argv, sys.path
     home = Path.cwd() if options.module else Path(options.program).resolve().parent
     sys.argv, sys.path = [options.program, *options.arguments], [str(home), *sys.path]

@@ -72,8 +72,14 @@ class TaggedPools:
         hwsafe.backend().empty_cache()
 
     def _wake(self, tags: Collection[str]) -> None:
-        if tags:
-            logger.info("hwsafe: %s", hwsafe.wake(*tags))
+        if not tags:
+            return
+        try:
+            report = hwsafe.wake(*tags)
+        except hwsafe.OutOfMemoryError:
+            gc.collect()  # A trainer in this process may have left tensors in dead cycles.
+            report = hwsafe.wake(*tags)
+        logger.info("hwsafe: %s", report)
 
 
 def as_tags(tags: Tags) -> tuple[str, ...]:

@@ -66,7 +66,10 @@ class Blocks:
         if not is_plain(type(tensor)) or tensor.is_meta or not _torch.has_storage(tensor):
             return None
         storage = tensor.untyped_storage()
-        if self.known(storage) or not storage.data_ptr():
+        try:
+            if self.known(storage) or not storage.data_ptr():
+                return None
+        except RuntimeError:  # The zero tangents of forward-mode differentiation have no memory.
             return None
         key = id(storage)
         reference = weakref.ref(storage, lambda _: self._free(key))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -35,6 +36,10 @@ def call_hooks(watcher: Watcher) -> Hooks:
     def tolist(original: _Call, tensor: Tensor) -> Any:
         return watcher.run(_TOLIST, original, (tensor,), {})
 
+    def shown_or_saved(original: _Call, tensor: Tensor, *arguments: Any, **options: Any) -> Any:
+        watcher.require_awake(original.__name__, tensor)
+        return original(tensor, *arguments, **options)
+
     def held(_: object, holder: Holder, storage: Any, stream: Any) -> None:
         watcher.keep(watcher.blocks.known(storage), stream)
 
@@ -45,6 +50,9 @@ def call_hooks(watcher: Watcher) -> Hooks:
         regions.note_wake(arena, policy)
 
     yield wrapped(Tensor, "tolist", tolist)
+    for name in ("__repr__", "__reduce_ex__"):
+        yield wrapped(Tensor, name, shown_or_saved)
+    yield wrapped(torch.nn.Parameter, "__reduce_ex__", shown_or_saved)
     yield wrapped(Holder, "hold", followed_by(held))
     yield wrapped(Arena, "save", followed_by(saved))
     yield wrapped(Arena, "restore", followed_by(restored))

@@ -31,6 +31,11 @@ def _rows(table: Tensor, ids: Tensor, *_: Any) -> Selection:
     return Selection({0: _values(ids)})
 
 
+def _bags(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Selection:
+    has_last_offset = len(options) > 4 and options[4]  # Ids past it belong to no bag.
+    return Selection({0: _values(ids)[: _values(offsets)[-1] if has_last_offset else None]})
+
+
 def _along(table: Tensor, axis: int, ids: Tensor, *_: Any) -> Selection:
     return Selection({range(table.ndim)[axis]: _values(ids)})
 
@@ -55,6 +60,10 @@ def _subscripts(table: Tensor, subscripts: Sequence[Tensor | None], *_: Any) -> 
     return Selection({axis: ids for axis, _, ids in pairs if ids is not None}, may_wrap=True)
 
 
+def _where_true(table: Tensor, mask: Tensor, *_: Any) -> Selection:
+    return Selection(dict(enumerate(np.broadcast_to(_values(mask), table.shape).nonzero())))
+
+
 def _masked_rows(table: Tensor, ids: Tensor, ranges: Any = None, *_: Any) -> Selection:
     values, count = _values(ids), len(table)
     triples = np.reshape(ranges, (-1, 3)) if isinstance(ranges, list) else [(0, count, 0)]
@@ -68,8 +77,8 @@ Selector = Callable[..., Selection]
 # By name, less the underscore of an operator that works in place.
 GATHERS: dict[str, Selector] = {
     "aten::embedding": _rows,
-    "aten::_embedding_bag": _rows,
-    "aten::_embedding_bag_forward_only": _rows,
+    "aten::_embedding_bag": _bags,
+    "aten::_embedding_bag_forward_only": _bags,
     "aten::index_select": _along,
     "aten::gather": _elements,
     "aten::index": _subscripts,
@@ -81,6 +90,7 @@ SCATTERS: dict[str, Selector] = {
     "aten::index_copy": _along,
     "aten::index_reduce": _along,
     "aten::index_fill": _along_wrapping,
+    "aten::masked_fill": _where_true,
     "aten::scatter": _elements,
     "aten::scatter_add": _elements,
     "aten::scatter_reduce": _elements,

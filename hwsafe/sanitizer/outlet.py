@@ -37,5 +37,10 @@ class Outlet:
             raise _error(self.take_pending())
 
 
+class _IdError(SanitizerError, IndexError):
+    """What the operator would have raised on the host."""
+
+
 def _error(findings: list[Finding]) -> SanitizerError:
-    return SanitizerError("\n\n".join(dict.fromkeys(map(str, findings))))
+    kind = _IdError if any(one.kind == "id-out-of-range" for one in findings) else SanitizerError
+    return kind("\n\n".join(dict.fromkeys(map(str, findings))))

@@ -39,6 +39,7 @@ _OVERWRITING = _aten(
     "uniform random exponential bernoulli cauchy geometric log_normal index_copy index_fill "
     "index_put _index_put_impl scatter put"
 )
+_RECEIVING = frozenset({"c10d::broadcast", "c10d::recv", "c10d::recv_any_source"})
 _CHOOSING = _aten("where masked_fill masked_select take")
 _UNINITIALISED = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 # These return only once the current stream has got that far.
@@ -108,6 +109,9 @@ def _access(name: str, argument: Any, shape_only: bool) -> Access | None:
     alias, builtin = argument.alias_info, name.startswith("aten::")
     if shape_only and not argument.is_out:
         return None
+    # The schemas of collectives do not mark what they write.
+    if name in _RECEIVING or (name.startswith("c10d::") and argument.name.startswith("output")):
+        return Access.OVERWRITE
     if alias is None:
         return Access.READ if builtin and name not in _CHOOSING else Access.GLANCE
     if not alias.is_write:

@@ -39,10 +39,16 @@ class _Mode(_torch.DispatchMode):  # type: ignore[misc]
             # fake tensor would hand the call back, since it leaves it to its own mode.
             return func(*args, **keywords) if _torch.dispatch_modes() else NotImplemented
         if operator.composite is None:
+            # Kernels such as pinv's conjugate lazily inside, and would be silently wrong.
+            if args and isinstance(args[0], torch.Tensor) and args[0].is_complex():
+                with _torch.lazy_views_honoured():
+                    return self._watcher.run(operator, func, args, keywords)
             return self._watcher.run(operator, func, args, keywords)
         _torch.push_dispatch_mode(self)
         try:
-            return operator.composite(*args, **keywords)
+            # A mode is called with autocast and lazy conjugation off, and the parts need both.
+            with torch.overrides.enable_reentrant_dispatch():
+                return operator.composite(*args, **keywords)
         finally:
             _torch.pop_dispatch_mode()
 

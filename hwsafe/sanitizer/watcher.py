@@ -104,6 +104,15 @@ class Watcher:
         self.outlet.raise_pending()
         return result
 
+    def require_awake(self, name: str, tensor: Tensor) -> None:
+        if (
+            not self.thread.muted
+            and (block := self._block(tensor))
+            and block.tag
+            and block.tag.asleep
+        ):
+            self.outlet.stop(self.regions.asleep(block, block.tag, tensor, name, here()))
+
     def keep(self, block: Block | None, stream: torch.Stream) -> None:
         handle = self.accelerator.handle(stream)
         if block is not None and block.life is not None and handle is not None:
@@ -148,11 +157,14 @@ class Watcher:
     def _picked(
         self, operator: Operator, arguments: Sequence[Any], site: Site, in_region: bool
     ) -> dict[int, spans.Integers] | None:
-        # hwsafe's own calls take any id, so theirs matter only for what a wake has lost.
-        if operator.selector is None or not (in_region or operator.name.startswith("aten::")):
+        # hwsafe's own calls and masks take any id, so theirs matter only for what a wake has lost.
+        can_fault = operator.name.startswith("aten::") and operator.name != "aten::masked_fill"
+        if operator.selector is None or not (in_region or can_fault):
             return None
         table = arguments[0]
-        if table.is_meta or (selection := ids.select(operator.selector, arguments)) is None:
+        if table.is_meta or table.layout != torch.strided:
+            return None
+        if (selection := ids.select(operator.selector, arguments)) is None:
             return None
         self._stop_if(ids.check_range(operator.name, table, selection, site))
         if not in_region:
