@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 
 
 @pytest.fixture(autouse=True)
