@@ -22,13 +22,12 @@ def _gathered(table: Tensor, ids: Tensor, *_: object) -> Tensor:
     return table.new_empty((*ids.shape, *table.shape[1:]))
 
 
-@operator(
-    "masked_gather(Tensor table, Tensor ids, SymInt[]? ranges, Scalar fill) -> Tensor", _gathered
-)
-@operator(
-    "masked_gather_into(Tensor table, Tensor ids, SymInt[]? ranges, Scalar fill, Tensor(a!) out, "
-    "Tensor(b!)? misses) -> ()"
-)
+_GATHER_INPUTS = "Tensor table, Tensor ids, SymInt[]? ranges, Scalar fill"
+
+
+@operator(f"masked_gather({_GATHER_INPUTS}) -> Tensor", _gathered)
+@operator(f"masked_gather_no_grad({_GATHER_INPUTS}) -> Tensor", _gathered)
+@operator(f"masked_gather_into({_GATHER_INPUTS}, Tensor(a!) out, Tensor(b!)? misses) -> ()")
 def _gather_kernel(
     table: Tensor,
     ids: Tensor,
@@ -79,6 +78,17 @@ torch.library.register_autograd(
 )
 
 
+def _gather_operator(table: Tensor) -> Any:
+    """An autograd kernel costs more than a small gather, even when it has nothing to record.
+
+    torch.compile traces again once a gradient is needed. Any other trace has to keep the kernel.
+    """
+    guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if guarded and not needs_gradient(table):
+        return _ops.masked_gather_no_grad
+    return _ops.masked_gather
+
+
 def gather(
     table: Tensor,
     ids: Tensor,
@@ -98,7 +108,7 @@ def gather(
         refuse_gradients("masked_gather with out", table=table)
         require_writable("masked_gather", "out", out)
     elif misses is None or needs_gradient(table):
-        result: Tensor = _ops.masked_gather(table, ids, flat, fill)
+        result: Tensor = _gather_operator(table)(table, ids, flat, fill)
         if misses is not None:
             # An operator that writes cannot have a gradient, so empty rows count the misses.
             hollow = table.new_empty((table.shape[0], 0))

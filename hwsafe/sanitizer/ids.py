@@ -83,6 +83,7 @@ GATHERS: dict[str, Selector] = {
     "aten::gather": _elements,
     "aten::index": _subscripts,
     "hwsafe::masked_gather": _masked_rows,
+    "hwsafe::masked_gather_no_grad": _masked_rows,
     "hwsafe::masked_gather_into": _masked_rows,
 }
 SCATTERS: dict[str, Selector] = {

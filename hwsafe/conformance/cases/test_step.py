@@ -36,6 +36,29 @@ def test_gradients_are_those_of_embedding(compiled):
     assert misses.item() == 2
 
 
+class Lookup(torch.nn.Module):
+    def forward(self, table, ids):
+        return hwsafe.masked_gather(table, ids)
+
+
+TRACERS = {
+    "compile": lambda *_: torch.compile(Lookup(), fullgraph=True, backend="aot_eager"),
+    "export": lambda *arguments: torch.export.export(Lookup(), arguments, strict=True).module(),
+    "make_fx": lambda *arguments: make_fx(Lookup())(*arguments),
+}
+
+
+@clause("indexing.gradients")
+@with_compile
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_call_that_was_traced_without_a_gradient_gives_one_later(tracer):
+    table, ids = on_device([1.0, 2.0, 3.0]), on_device([2, -1, 2])
+    traced = TRACERS[tracer](table, ids)
+    assert traced(table, ids).tolist() == [3, 0, 3]
+    traced(table.requires_grad_(), ids).sum().backward()
+    assert table.grad.tolist() == [0, 0, 2]
+
+
 @clause("indexing.gradients")
 @with_compile
 def test_autograd_notices_a_write():
@@ -127,6 +150,7 @@ def test_opcheck():
     step = [2, 2, 4, 4, 4, 0, 0, 2**31 - 1, 1, 0, 0]
     for name, arguments in {
         "masked_gather": (table.clone().requires_grad_(), ids, [0, 4, 2], 1.5),
+        "masked_gather_no_grad": (table, ids, [0, 4, 2], 1.5),
         "masked_gather_into": (table, ids, None, 0, torch.zeros_like(table), misses),
         "masked_put": (table, ids, table * 2, misses),
         "masked_repeat_into": (table, repeats, 8, torch.zeros_like(table), misses),
