@@ -43,7 +43,7 @@ def test_a_wheel_runs_the_demo_and_holds_a_third_partys_backend_to_the_contract(
     pip(commands, "wheel", ROOT, "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("hwsafe-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"hwsafe/py.typed", "hwsafe/conformance/cases/test_sleep.py"} <= set(names)
+    assert {"hwsafe/py.typed", "hwsafe/conformance/cases/memory/test_sleep.py"} <= set(names)
     assert all(name.startswith("hwsafe") and "simul" not in name for name in names)
 
     pip(commands, "install", "--ignore-installed", wheel)

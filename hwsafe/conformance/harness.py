@@ -33,6 +33,10 @@ def close_regions() -> None:
         region.close(force=True)
 
 
+def cycle(**options: Any) -> tuple[hwsafe.Report, hwsafe.Report]:
+    return hwsafe.sleep(**options), hwsafe.wake()
+
+
 def torch_module() -> Any:
     return getattr(torch, hwsafe.backend().device_type)
 

@@ -5,7 +5,7 @@ TORCH_NPU := torch-npu==2.13.0
 ASCEND_PYTHON := LD_LIBRARY_PATH=$(ASCEND)/simulator/lib $(ASCEND)/venv/bin/python
 ASCEND_PATH := PATH="$(ASCEND)/venv/bin:$(abspath $(BIN)):$$PATH"
 ASCEND_PYTEST := HWSAFE_BACKEND=ascend $(ASCEND_PYTHON) -m pytest -p tests.ascend.plugin
-ASCEND_HALF := $(patsubst %,hwsafe/conformance/cases/test_%.py,failures model regions sleep)
+ASCEND_HALF := hwsafe/conformance/cases/memory
 SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 
 .PHONY: test-ascend test-ascend-memory test-ascend-steps ascend-environment
@@ -18,7 +18,7 @@ test-ascend-memory: ascend-environment
 	$(ASCEND_PYTEST) $(ASCEND_HALF)
 
 test-ascend-steps: ascend-environment
-	$(ASCEND_PYTEST) tests/ascend hwsafe/conformance/cases $(addprefix --ignore=,$(ASCEND_HALF))
+	$(ASCEND_PYTEST) tests/ascend hwsafe/conformance/cases --ignore=$(ASCEND_HALF)
 
 ascend-environment: $(ASCEND)/installed $(ASCEND)/simulated
 

@@ -8,7 +8,7 @@ import torch
 
 import hwsafe
 from hwsafe import _torch
-from hwsafe.conformance.cases.test_failures import Scene
+from hwsafe.conformance.cases.memory.test_failures import Scene
 from hwsafe.conformance.harness import MIB, close_regions, filled, in_child, on_device
 from tests.ascend import acl
 

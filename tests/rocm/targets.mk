@@ -12,8 +12,7 @@ test-rocm: .venv/installed .venv/tools $(ROCM)/ready
 	$(ROCM_CONFIGURE) -B build/rocm -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(ROCM_CMAKE) --build build/rocm --parallel $$(nproc)
 	HWSAFE_BACKEND=rocm-simulated OMP_NUM_THREADS=1 PYTHONPATH=$(abspath build/rocm/modules) \
-	  $(BIN)/python -m pytest tests/rocm \
-	  $(patsubst %,hwsafe/conformance/cases/test_%.py,failures model regions sleep)
+	  $(BIN)/python -m pytest tests/rocm hwsafe/conformance/cases/memory
 
 # With this module in place, HWSAFE_BACKEND=rocm works on a CUDA torch.
 rocm-on-nvidia: .venv/installed $(ROCM)/ready

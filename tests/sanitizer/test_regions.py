@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hwsafe
-from hwsafe.conformance.harness import filled, on_device
+from hwsafe.conformance.harness import cycle, filled, on_device
 from tests.sanitizer.findings import finds
 
 
@@ -12,11 +12,6 @@ def discarded(policy, dtype=torch.float32):
     region = hwsafe.safe_map("state", on_sleep="discard")
     hwsafe.scrub_on_wake(region, policy)
     return filled(region, torch.ones(8, 4, dtype=dtype))
-
-
-def cycle():
-    hwsafe.sleep()
-    hwsafe.wake()
 
 
 @pytest.mark.parametrize(

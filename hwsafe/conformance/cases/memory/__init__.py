@@ -1,0 +1,1 @@
+"""The cases that depend on the Driver: regions, sleep and wake."""
