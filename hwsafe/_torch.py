@@ -61,6 +61,11 @@ def lazy_views_honoured() -> Iterator[None]:
         yield
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view was taken from, which it keeps alive."""
+    return tensor._base
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 

@@ -1,5 +1,6 @@
 """What hwsafe assumes of torch's private API."""
 
+import gc
 import sys
 import weakref
 
@@ -74,6 +75,40 @@ def test_adopt_leaves_no_numpy_array_dangling(can_swap, monkeypatch):
     array = tensor.numpy()
     hwsafe.safe_map("weights", device="cpu").adopt(tensor)
     assert array.all()
+
+
+@pytest.mark.parametrize("can_swap", {False, _torch.CAN_SWAP_MEMORY})
+@pytest.mark.parametrize("frozen", [False, True])
+def test_adopt_keeps_old_memory_exactly_as_long_as_an_array(can_swap, frozen, monkeypatch):
+    monkeypatch.setattr(_torch, "CAN_SWAP_MEMORY", can_swap)
+    old, new = (hwsafe.safe_map(tag, device="cpu") for tag in ("old", "new"))
+    tensor = old.empty(MIB).fill_(1)
+    array = tensor[1:].numpy()
+    if frozen:
+        gc.freeze()
+    try:
+        new.adopt(tensor)
+    finally:
+        gc.unfreeze()
+    assert old.stats().live
+    assert array.all()
+    del array
+    if frozen:  # Which of its tensors is the array's could not be told.
+        del tensor
+    assert not old.stats().live
+
+
+@pytest.mark.parametrize("can_swap", {False, _torch.CAN_SWAP_MEMORY})
+def test_adopt_keeps_no_copy_of_a_loaded_checkpoint(can_swap, monkeypatch, tmp_path):
+    monkeypatch.setattr(_torch, "CAN_SWAP_MEMORY", can_swap)
+    torch.save({"weight": torch.ones(4, 4), "fused": torch.ones(8)}, tmp_path / "weights.pt")
+    with hwsafe.safe_map("old", device="cpu") as old:
+        checkpoint = torch.load(tmp_path / "weights.pt")
+    weight, halves = torch.nn.Parameter(checkpoint["weight"]), checkpoint.pop("fused").chunk(2)
+    assert old.stats().live
+    hwsafe.safe_map("new", device="cpu").adopt([weight, halves])
+    assert not old.stats().live
+    assert checkpoint["weight"].data_ptr() == weight.data_ptr()
 
 
 def test_adopt_where_torch_cannot_swap_memory(monkeypatch):

@@ -1,7 +1,6 @@
 """Moving tensors that already exist into a region."""
 
 import functools
-import gc
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,7 @@ from torch.nn.modules import module as modules
 from hwsafe import _torch
 from hwsafe.containers import tensors_in
 from hwsafe.errors import ArgumentError
-from hwsafe.memory import gate, marks, routing, tags
+from hwsafe.memory import aliases, gate, marks, routing, tags
 from hwsafe.memory.arena import Arena
 from hwsafe.memory.tags import Tag
 
@@ -61,14 +60,14 @@ def _move_all(tag: Tag, tensors: Sequence[Tensor]) -> None:
     for device in {tensor.device for tensor in tensors}:
         tag.arena(device).scrub_new_segments(policy)
         tag.backend.synchronize(device)
-    views = _views_of([tensor for tensor in tensors if not _moves_in_place(tensor)])
+    exports = aliases.numpy_exports(tensors)
+    views = aliases.views([tensor for tensor in tensors if not _moves_in_place(tensor)])
     moved = 0
     for tensor in tensors:
-        size = tensor.untyped_storage().nbytes()
-        own_views = views.pop(_torch.storage_id(tensor.untyped_storage()), ())
+        size, key = tensor.untyped_storage().nbytes(), _torch.storage_id(tensor.untyped_storage())
         own_marks = marks.take(tensor.untyped_storage())
         try:
-            _move(tag.arena(tensor.device), tensor, own_views)
+            _move(tag.arena(tensor.device), tensor, views.pop(key, ()), exports.pop(key, ()))
         finally:
             marks.give(tensor.untyped_storage(), own_marks)
         if (moved := moved + size) >= _RELEASE_AFTER_BYTES or tensor is tensors[-1]:
@@ -81,7 +80,7 @@ def _moves_in_place(tensor: Tensor) -> bool:
     return _torch.CAN_SWAP_MEMORY or (not tensor.is_cpu and tensor.untyped_storage().resizable())
 
 
-def _move(arena: Arena, tensor: Tensor, views: Iterable[Tensor]) -> None:
+def _move(arena: Arena, tensor: Tensor, views: Iterable[Tensor], exports: Iterable[object]) -> None:
     storage = tensor.untyped_storage()
     size = storage.nbytes()
     if not _torch.CAN_SWAP_MEMORY and _moves_in_place(tensor):
@@ -95,26 +94,15 @@ def _move(arena: Arena, tensor: Tensor, views: Iterable[Tensor]) -> None:
     ).untyped_storage()
     fresh.copy_(storage)
     arena.backend.synchronize(arena.device)
-    # An export to NumPy makes a storage fixed and holds it, but keeps the old address.
-    maybe_exported = not storage.resizable() and _torch.storage_holders(storage) > 2
     if _torch.CAN_SWAP_MEMORY:
         _torch.swap_memory(storage, fresh)
         storage, fresh = fresh, storage
-    if maybe_exported:
-        weakref.finalize(fresh, lambda old: None, storage)
+    for export in exports:  # An array keeps the old address, so that memory has to outlive it.
+        weakref.finalize(export, lambda old: None, storage)
     for view in views:
         with torch.inference_mode(view.is_inference()):
             moved = torch.empty(0, dtype=view.dtype, device=view.device)
             view.data = moved.set_(fresh, view.storage_offset(), view.shape, view.stride())
-
-
-def _views_of(tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
-    """Every tensor that Python knows on these storages, for a torch that cannot move them."""
-    views = {_torch.storage_id(tensor.untyped_storage()): [tensor] for tensor in tensors}
-    for found in gc.get_objects() if views else ():
-        if issubclass(type(found), Tensor) and _torch.has_storage(found):
-            views.get(_torch.storage_id(found.untyped_storage()), []).append(found)
-    return views
 
 
 @functools.cache
