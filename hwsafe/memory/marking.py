@@ -7,11 +7,20 @@ import torch
 
 from hwsafe.config.schema import SCRUB_BYTES
 from hwsafe.containers import tensors_in
-from hwsafe.errors import ArgumentError, choose
+from hwsafe.errors import ArgumentError, ArgumentTypeError, choose
 from hwsafe.fills import fill_pattern
 from hwsafe.memory import gate, marks, spans, tags
 from hwsafe.memory.marks import Fate
 from hwsafe.memory.region import Region
+
+
+def _tensors(call: str, holder: object, *, attributes: bool) -> list[torch.Tensor]:
+    found = tensors_in(call, holder, attributes=attributes)
+    if isinstance(holder, list | tuple | set) and any(
+        isinstance(one, Region) or (isinstance(one, str) and not found) for one in holder
+    ):
+        raise ArgumentTypeError(f"{call}: a container must hold tensors, not regions or tags")
+    return found
 
 
 def _mark(call: str, tensors: list[torch.Tensor], fate_of: Callable[[torch.dtype], Fate]) -> None:
@@ -63,11 +72,11 @@ def scrub_on_wake(
         (tag,) = tags.select(call, [target])
         tag.scrub = policy
     elif fill is None:
-        _mark(call, tensors_in(call, target, attributes=False), lambda _: Fate(policy=policy))
+        _mark(call, _tensors(call, target, attributes=False), lambda _: Fate(policy=policy))
     elif policy is None:
         _mark(
             call,
-            tensors_in(call, target, attributes=False),
+            _tensors(call, target, attributes=False),
             lambda dtype: Fate(pattern=fill_pattern(call, fill, dtype)),
         )
     else:
@@ -82,6 +91,6 @@ def preserve(*tensors: object) -> None:
     """
     _mark(
         "preserve",
-        [t for one in tensors for t in tensors_in("preserve", one)],
+        [t for one in tensors for t in _tensors("preserve", one, attributes=True)],
         lambda _: marks.KEEP,
     )

@@ -146,8 +146,21 @@ def test_discard_drops_whole_storages_for_one_sleep():
 @clause("memory.marks")
 def test_a_modules_plain_attributes_are_preserved_and_never_dropped():
     module = torch.nn.Module()
-    module.kept = filled(hwsafe.safe_map("kv", on_sleep="discard"), torch.ones(3))
+    kv, module.child = hwsafe.safe_map("kv", on_sleep="discard"), torch.nn.Module()
+    module.kept, module.child.tables = filled(kv, torch.ones(3)), {0: [filled(kv, torch.ones(2))]}
     hwsafe.preserve({"draft": module}.values())
     hwsafe.scrub_on_wake(module)
     cycle()
     assert module.kept.cpu().tolist() == [1, 1, 1]
+    assert module.child.tables[0][0].cpu().tolist() == [1, 1]
+
+
+@clause("memory.marks")
+@pytest.mark.parametrize("mark", [hwsafe.preserve, hwsafe.scrub_on_wake])
+def test_what_cannot_be_searched_is_refused_and_not_passed_over(mark):
+    kv = hwsafe.safe_map("kv", on_sleep="discard")
+    with pytest.raises(hwsafe.ArgumentTypeError, match="generator"):
+        mark([torch.nn.Linear(1, 1).parameters()])
+    for regions in ([kv], ["kv"]):
+        with pytest.raises(hwsafe.ArgumentTypeError, match="not regions or tags"):
+            mark(regions)
