@@ -233,3 +233,12 @@ def test_progress_is_shown_only_on_a_terminal(terminal, wanted, monkeypatch):
         cycle()
     assert ("hwsafe sleep" in screen.getvalue()) == (terminal and wanted)
     assert tensor.sum() == 9
+
+
+def test_more_host_tensors_than_linux_allows_mappings():
+    """Mapping every other one first would take a mapping for each."""
+    with hwsafe.safe_map("kv", on_sleep="discard", device="cpu"):
+        tensors = [torch.ones(1) for _ in range(68_000)]
+    hwsafe.preserve(tensors[::2])
+    cycle()
+    assert torch.cat(tensors).tolist() == [1, 0] * 34_000

@@ -20,7 +20,8 @@ void check(const char* name, Call succeeded) {
   if (succeeded()) return;
   const int code = errno;
   fail(code == ENOMEM ? Fault::kOutOfMemory : Fault::kDriver, name,
-       " failed: ", std::strerror(code));
+       " failed: ", std::strerror(code),
+       code == ENOMEM ? ", or the process has reached vm.max_map_count" : "");
 }
 
 inline constexpr std::int64_t kHugePage = 2 << 20;

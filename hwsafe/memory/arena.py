@@ -111,6 +111,8 @@ class Arena:
             self.table.map([address for address in addresses if address in unmapped])
             unmapped.difference_update(addresses)
 
+        if self.device.type == "cpu":
+            self.map()  # In order, so that neighbours merge: Linux limits the count of mappings.
         transfer = queued.enter_context(Transfer(self.link))
         if self.backup is not None:
             self.backup.restore(transfer, map_segments, job)

@@ -197,7 +197,7 @@ def _restore_when_there_is_room(policies: dict[Arena, str], job: Job, deadline: 
     for arena in policies:
         needed[arena.backend, arena.device] += arena.bytes_to_map()
     cache_emptied = False
-    while not (_has_room(needed) and _try_restore(policies, job)):
+    while refusal := _try_restore(needed, policies, job):
         if not cache_emptied:
             for backend, _ in needed:
                 backend.empty_cache()
@@ -212,20 +212,22 @@ def _restore_when_there_is_room(policies: dict[Arena, str], job: Job, deadline: 
             ]
             size, free, device = max(rooms, key=lambda room: room[0] - room[1])
             raise OutOfMemoryError(
-                f"wake: out of memory: {device} has {format_bytes(free)} free, and the regions "
-                f"need {format_bytes(size)}. They are still asleep; free memory and wake again",
+                f"wake: out of memory ({refusal}): {device} has {format_bytes(free)} free, and the "
+                f"regions need {format_bytes(size)}. They are still asleep; free memory and wake "
+                f"again",
                 size,
                 free,
             )
     job.report.bytes_mapped = needed.total()
 
 
-def _has_room(needed: Counter[tuple[Any, Any]]) -> bool:
-    """The host would not refuse the mapping, but kill the process when its pages were touched."""
-    return all(size <= backend.free_bytes(device) for (backend, device), size in needed.items())
-
-
-def _try_restore(policies: dict[Arena, str], job: Job) -> bool:
+def _try_restore(
+    needed: Counter[tuple[Any, Any]], policies: dict[Arena, str], job: Job
+) -> str | None:
+    """Returns why there is no room, if there is none."""
+    # The host would not refuse the mapping, but kill the process when its pages were touched.
+    if any(size > backend.free_bytes(device) for (backend, device), size in needed.items()):
+        return "too little is free"
     report = job.report
     report.bytes_copied = report.bytes_transferred = report.bytes_scrubbed = 0
     try:
@@ -233,8 +235,8 @@ def _try_restore(policies: dict[Arena, str], job: Job) -> bool:
             # Copies first: everything else is mapped and scrubbed while they cross the bus.
             for arena in sorted(policies, key=lambda one: not len(one.kept)):
                 arena.restore(policies[arena], job, queued)
-    except OutOfMemoryError:
+    except OutOfMemoryError as error:
         _release(list(policies))
-        return False
+        return str(error) or "the driver refused"
     job.advance()
-    return True
+    return None
