@@ -35,8 +35,10 @@ def _check(options: argparse.Namespace) -> None:
             raise ArgumentError(f"conformance: {clause!r} is not one of {', '.join(CLAUSES)}")
     if options.jobs < 1 or not options.timeout > 0:
         raise ArgumentError("conformance: --jobs and --timeout must be positive")
+    if options.report and options.junit and options.report.resolve() == options.junit.resolve():
+        raise ArgumentError("conformance: --report and --junit name the same file")
     for path in filter(None, (options.report, options.junit)):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ArgumentError(
                 f"conformance: cannot write {path}; name a file in a writable folder"
             )
@@ -45,6 +47,13 @@ def _check(options: argparse.Namespace) -> None:
 def _show_progress(case: Case) -> None:
     marks = {"pass": ".", "fail": "F", "unsupported": "-", "not provoked": "?"}
     print(marks[case.outcome or "fail"], end="", file=sys.stderr, flush=True)
+
+
+def _save(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise ArgumentError(f"conformance: cannot write {path}: {error.strerror}") from None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -62,11 +71,6 @@ def run(options: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, handler)
     print(file=sys.stderr)
     report = reports.make_report(supervisor.facts, cases, options.clause, known)
-    if options.report:
-        options.report.write_text(json.dumps(report, indent=1) + "\n")
-    if options.junit:
-        options.junit.write_bytes(reports.junit(report, cases))
-
     failed = [clause for clause, one in report["clauses"].items() if one["outcome"] == "fail"]
     for case in cases:
         if case.outcome == "not provoked" or (case.outcome == "fail" and case.clause in failed):
@@ -81,4 +85,8 @@ def run(options: argparse.Namespace) -> int:
     ]
     title = f"{report['backend']} on a {report['runtime']} runtime: {len(failed)} clauses fail"
     print_table(title, ("Clause", "Outcome", "Cases"), rows)
+    if options.report:
+        _save(options.report, f"{json.dumps(report, indent=1)}\n".encode())
+    if options.junit:
+        _save(options.junit, reports.junit(report, cases))
     return 1 if failed else 0

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import hwsafe
-from hwsafe.config.schema import SETTINGS
 from hwsafe.conformance import harness
 from hwsafe.conformance.clauses import CLAUSES
 
@@ -63,7 +62,7 @@ def device() -> torch.device:
 def _isolated(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     # The cases assume the default settings, whatever this machine's operator has chosen.
     for name in [name for name in os.environ if name.startswith("HWSAFE_")]:
-        if name.removeprefix("HWSAFE_").lower() in {*SETTINGS, "config"} - {"backup_dir"}:
+        if name.removeprefix("HWSAFE_") not in ("BACKEND", "BACKUP_DIR", "ENGINE"):
             monkeypatch.delenv(name)
     torch.manual_seed(0)
     harness.unprovoked.clear()

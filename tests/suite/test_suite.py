@@ -90,6 +90,21 @@ def test_a_sound_backend_passes_and_says_what_it_ran_on(tmp_path):
     assert (junit.get("tests"), junit.get("failures")) == ("8", "0")
 
 
+def test_an_operators_mistake_is_not_the_backends_failure(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HWSAFE_SCRUBB", "zero")
+    (tmp_path / "file").touch()
+    for options, message in (
+        (["--report=file/report.json"], "cannot write"),
+        (["--report=same", "--junit=./same"], "the same file"),
+        (["--report=/dev/full"], "No space left"),
+    ):
+        assert main(["conformance", "--clause=memory.addresses", *options]) == 2
+        printed = capsys.readouterr()
+        assert message in printed.err
+    assert "0 clauses fail" in printed.out
+
+
 def test_a_missing_device_is_a_failure(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert main(["conformance", "--backend", "cuda"]) == 2
