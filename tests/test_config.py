@@ -53,6 +53,22 @@ def test_an_argument_beats_a_context_until_it_is_withdrawn():
         assert tensor.item() == value
 
 
+def test_a_relative_path_outlasts_a_change_of_directory(write, tmp_path, monkeypatch):
+    write(FILE)
+    monkeypatch.setenv("HWSAFE_CONFIG", "hwsafe.toml")
+    for folder in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(folder)
+        assert scrubs() == ("none", "poison")
+    monkeypatch.setenv("HWSAFE_CONFIG", "~no-such-user/hwsafe.toml")
+    with pytest.raises(hwsafe.ConfigError, match="cannot read"):
+        scrubs()
+
+
+def test_stray_commas_and_spaces_do_not_matter(monkeypatch):
+    monkeypatch.setenv("HWSAFE_SCRUB", "none, kv_cache=poison, ")
+    assert (config.settings().scrub, config.settings("kv_cache ").scrub) == ("none", "poison")
+
+
 def test_a_context_stays_on_its_thread():
     seen = []
     with hwsafe.configure(scrub="poison"):

@@ -1,5 +1,6 @@
 """Settings, and the order in which their sources apply."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -30,11 +31,17 @@ def configure(
         _contexts.reset(token)
 
 
+@functools.cache
+def _anchored(path: str) -> str:
+    """A relative path keeps its first meaning when the program changes its working directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def sources() -> list[Source]:
     """Strongest first. They are read anew each time, so an operator's edit needs no restart."""
     found = [*_contexts.get(), *from_environment(os.environ)]
     if path := os.environ.get("HWSAFE_CONFIG", "").strip():
-        found.append(from_file(path))
+        found.append(from_file(_anchored(path)))
     return found
 
 

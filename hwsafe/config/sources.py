@@ -1,9 +1,9 @@
 """Reading settings from a table, the environment and a TOML file."""
 
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from hwsafe.config.schema import SETTINGS
 from hwsafe.errors import ConfigError, list_choices
@@ -22,7 +22,7 @@ class Source:
     values: dict[str | None, dict[str, object]] = field(default_factory=dict)
 
     def values_for(self, tag: str | None) -> dict[str, object]:
-        own = self.values.get(tag.lower(), {}) if tag else {}
+        own = self.values.get(tag.strip().lower(), {}) if tag else {}
         return self.values.get(None, {}) | own
 
     def add(self, tag: str | None, key: str, value: object) -> None:
@@ -68,7 +68,7 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Source]:
             raise ConfigError(f"{name} is not one of the variables {', '.join(known)}")
         source = Source(name)
         if SETTINGS[key.lower()].per_region:
-            for entry in text.split(","):
+            for entry in filter(str.strip, text.split(",")):
                 tag, _, value = entry.rpartition("=")
                 source.add(tag.strip() or None, key.lower(), value)
         else:
@@ -78,7 +78,7 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Source]:
 
 def read_toml(purpose: str, path: str) -> dict[str, object]:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
         if len(content) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
