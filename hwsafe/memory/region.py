@@ -1,5 +1,6 @@
 """`safe_map`, and the Region that it returns."""
 
+import inspect
 import itertools
 import math
 import threading
@@ -124,7 +125,7 @@ class Region:
                 raise ArgumentError(f"read: the tensor is not in region {self.tag!r}")
             if self.asleep:
                 return read_asleep(self._tag, tensor)
-            return tensor.detach().to("cpu", copy=True)
+            return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def stats(self) -> RegionStats:
         with gate.using(self._tag):
@@ -239,6 +240,8 @@ def _register(
 ) -> Callable[[], None]:
     if not callable(callback):
         raise ArgumentTypeError(f"a callback must be callable, not {type(callback).__name__}")
+    if inspect.iscoroutinefunction(callback):
+        raise ArgumentTypeError("a callback must not be async, since nothing would await it")
     number = next(_callback_numbers)
     callbacks[number] = callback
 

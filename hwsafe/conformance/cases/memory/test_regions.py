@@ -139,6 +139,7 @@ def test_read_awake_and_asleep(backup):
     values = torch.randn(700, 900).bfloat16()
     tensor = filled(region, values)
     assert torch.equal(region.read(tensor), values)
+    assert region.read(tensor.T).is_contiguous()
     with hwsafe.configure(backup=backup, pack=True):
         hwsafe.sleep()
     for view in (

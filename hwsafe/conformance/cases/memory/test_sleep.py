@@ -1,5 +1,7 @@
 """What sleep gives back, what wake maps again, and the states between them."""
 
+import asyncio
+
 import pytest
 import torch
 
@@ -163,6 +165,9 @@ def test_callbacks():
     cycle()
     hwsafe.wake()
     assert calls == [("sleep", 2), ("wake", 2)]
+
+    with pytest.raises(hwsafe.ArgumentTypeError, match="async"):
+        region.before_sleep(asyncio.sleep)
 
     remove = hwsafe.safe_map("other").before_sleep(lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
