@@ -85,14 +85,16 @@ def gather() -> Iterator[Row]:
 
 def compiled() -> Iterator[Row]:
     table = _table(VOCABULARY // 8, 8192)
-    for count in (8, 4096):
+    for count, mode in ((8, torch.no_grad), (8, torch.enable_grad), (4096, torch.no_grad)):
         ids = _batches(table, count)[0]
         calls = {"hwsafe": lambda t, i: hwsafe.masked_gather(t, i), "torch ops": torch_gather}
         ready = {
             name: functools.partial(torch.compile(f, fullgraph=True), table, ids)
             for name, f in calls.items()
         }
-        yield row(f"gather {count} ids, torch.compile", "us", microseconds(ready))
+        with mode():
+            times = microseconds(ready)
+        yield row(f"gather {count} ids, torch.compile, {mode.__name__}", "us", times)
 
 
 def widths() -> Iterator[Row]:

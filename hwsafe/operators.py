@@ -42,6 +42,13 @@ def needs_gradient(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled()
 
 
+def may_need_gradient(tensor: torch.Tensor) -> bool:
+    """A tracer sees no `requires_grad` under vmap, or in a view whose base gains one later."""
+    if torch.compiler.is_compiling():
+        return torch.is_grad_enabled() and (tensor.is_floating_point() or tensor.is_complex())
+    return needs_gradient(tensor)
+
+
 def require_writable(call: str, name: str, tensor: torch.Tensor) -> None:
     refuse_gradients(call, **{name: tensor})
     if not torch.compiler.is_compiling() and (tensor.is_conj() or tensor.is_neg()):

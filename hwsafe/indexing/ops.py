@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hwsafe.backends import native_modules
 from hwsafe.errors import ArgumentError, ArgumentTypeError
-from hwsafe.operators import needs_gradient, operator, refuse_gradients, require_writable
+from hwsafe.operators import may_need_gradient, operator, refuse_gradients, require_writable
 
 _ops = torch.ops.hwsafe
 
@@ -78,13 +78,13 @@ torch.library.register_autograd(
 )
 
 
-def _gather_operator(table: Tensor) -> Any:
+def _gather_operator() -> Any:
     """An autograd kernel costs more than a small gather, even when it has nothing to record.
 
-    torch.compile traces again once a gradient is needed. Any other trace has to keep the kernel.
+    torch.compile traces again once gradients are turned on. Any other trace has to keep the kernel.
     """
     guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    if guarded and not needs_gradient(table):
+    if guarded and not torch.is_grad_enabled():
         return _ops.masked_gather_no_grad
     return _ops.masked_gather
 
@@ -107,8 +107,8 @@ def gather(
     if out is not None:
         refuse_gradients("masked_gather with out", table=table)
         require_writable("masked_gather", "out", out)
-    elif misses is None or needs_gradient(table):
-        result: Tensor = _gather_operator(table)(table, ids, flat, fill)
+    elif misses is None or may_need_gradient(table):
+        result: Tensor = _gather_operator()(table, ids, flat, fill)
         if misses is not None:
             # An operator that writes cannot have a gradient, so empty rows count the misses.
             hollow = table.new_empty((table.shape[0], 0))
@@ -137,7 +137,7 @@ def repeat(
     if out is not None:
         refuse_gradients("masked_repeat with out", rows=rows)
         require_writable("masked_repeat", "out", out)
-    elif needs_gradient(rows):
+    elif may_need_gradient(rows):
         numbers = torch.arange(1, rows.shape[0] + 1, device=rows.device)
         sources = repeat(numbers, repeats, output_size, None, misses) - 1
         return gather(rows, sources, None, 0, None, None)

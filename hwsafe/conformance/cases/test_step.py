@@ -53,10 +53,29 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_call_that_was_traced_without_a_gradient_gives_one_later(tracer):
     table, ids = on_device([1.0, 2.0, 3.0]), on_device([2, -1, 2])
-    traced = TRACERS[tracer](table, ids)
-    assert traced(table, ids).tolist() == [3, 0, 3]
+    with torch.no_grad():
+        traced = TRACERS[tracer](table, ids)
+        assert traced(table, ids).tolist() == [3, 0, 3]
     traced(table.requires_grad_(), ids).sum().backward()
     assert table.grad.tolist() == [0, 0, 2]
+
+
+@clause("indexing.gradients")
+@with_compile
+@pytest.mark.parametrize("call", ["gather", "gather with misses", "repeat"])
+def test_a_gradient_that_the_tracer_cannot_foresee(call):
+    def step(update):
+        base = torch.zeros_like(update)
+        row = base[0]
+        base.add_(update)  # Only now does `row` need a gradient.
+        if call == "repeat":
+            return hwsafe.masked_repeat(row, repeats, 3) + update[0]
+        return hwsafe.masked_gather(row, ids, misses=misses) + update[0]
+
+    repeats, misses = on_device([0, 0, 2]), on_device([0]) if "misses" in call else None
+    update, ids = on_device(torch.ones(1, 3)).requires_grad_(), on_device([2, -1, 2])
+    torch.compile(step, fullgraph=True, backend="aot_eager")(update).sum().backward()
+    assert update.grad.tolist() == [[1, 1, 3]]
 
 
 @clause("indexing.gradients")
