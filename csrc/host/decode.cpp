@@ -19,6 +19,8 @@ void write_strided(const Step step, const Field field) {
   }
 }
 
+bool has_rows(const Grid& buffer) { return buffer.width > 1 && buffer.is_dense(); }
+
 // Contiguous rows, such as a block table's, are copied and filled whole.
 template <class T>
 void write_rows(const Step step, const Field field) {
@@ -69,7 +71,7 @@ void write_field(const Step& step, const Field& field) {
   if (is_vector && std::size_t(field.role) < kRoleCount) {
     return write_vector_by_role<T>(step, field, std::make_index_sequence<kRoleCount>());
   }
-  (buffer.is_dense() ? write_rows<T> : write_strided)(step, field);
+  (has_rows(buffer) ? write_rows<T> : write_strided)(step, field);
 }
 
 void write_page_indices(const Step step, const Field field) {
@@ -87,7 +89,7 @@ void pad(const Step& step, const Field* fields, std::size_t count, Stream) {
       write_field<int32_t>(step, *field);
     } else if (field->buffer.itemsize == 8) {
       write_field<int64_t>(step, *field);
-    } else if (field->buffer.itemsize == 2 && field->buffer.is_dense()) {
+    } else if (field->buffer.itemsize == 2 && has_rows(field->buffer)) {
       write_rows<std::int16_t>(step, *field);
     } else {
       write_strided(step, *field);

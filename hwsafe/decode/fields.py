@@ -160,7 +160,8 @@ class Binding:
         for field in fields:
             block_size = block_sizes[field.group] if block_sizes else 0
             has_table = tables and (block_size or field.kind.role == Role.TOKEN_BLOCK_TABLE)
-            word = fill_pattern(f"{CALL}: {field.label}", field.fill or 0, field.tensor.dtype)[0]
+            fill = 0 if field.fill is None else field.fill
+            word = fill_pattern(f"{CALL}: {field.label}", fill, field.tensor.dtype)[0]
             self.specs += [
                 int(field.kind.role),
                 int(field.kind.per == "token"),

@@ -275,6 +275,17 @@ def test_kv_groups_mirrors_and_multimodal_positions():
 
 
 @clause("decode.padding")
+@pytest.mark.parametrize("stride", [1, 2])
+def test_pad_values_keep_their_sign(stride):
+    offsets = Guarded(torch.tensor([0, 2**31 - 2, 0, 0], dtype=torch.int32), [stride])
+    scales = hwsafe.Extra(on_device([1.0] * 3), fill=-0.0)
+    buffers = hwsafe.DecodeBuffers("sglang", kv_indptr=offsets.tensor, scales=scales)
+    meta = pad_decode_metadata(buffers, **counts(1, 1, 3, 3))
+    assert offsets.read().tolist() == [0, 2**31 - 2, 2**31 - 1, 2**31 - 1]
+    assert meta.scales.cpu().signbit().tolist() == [False, True, True]
+
+
+@clause("decode.padding")
 def test_given_values_are_neither_raced_nor_wrapped():
     buffers = bound(
         "sglang", kv_indices=list(range(10, 18)), kv_indptr=[0, 1, 2, 2, 2], input_ids=[0] * 4
