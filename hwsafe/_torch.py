@@ -66,6 +66,31 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
+
+
+@functools.cache
+def _inherited_autocast(operator: Any) -> list[Any]:
+    """An operator with a rule of its own has cast its arguments, and runs with autocast off."""
+    name = operator.name()
+    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    known = _C._dispatch_has_kernel(name)
+    return [getattr(_C.DispatchKey, key) for key in _AUTOCAST_KEYS if not (known and has_rule(key))]
+
+
+@contextlib.contextmanager
+def callers_autocast(operator: Any) -> Iterator[None]:
+    """Undoes the dispatcher's turning off of autocast for a dispatch mode, and nothing else."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    # This shows the caller's keys, and has each inner operator note its own afresh.
+    with torch.overrides.enable_reentrant_dispatch():
+        for key in _inherited_autocast(operator):
+            if not _C._dispatch_tls_is_dispatch_key_excluded(key):
+                excluded = excluded.remove(key)
+        with _C._ForceDispatchKeyGuard(included, excluded):
+            yield
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 

@@ -61,17 +61,25 @@ def call_hooks(watcher: Watcher) -> Hooks:
     yield from _pad_hooks(watcher)
 
 
+def _first_rows(staging: Staging, rows: int) -> Tensor:
+    return staging.tensor.detach()[:rows]
+
+
 def _staging_hooks(watcher: Watcher) -> Hooks:
     ordering, accelerator = watcher.ordering, watcher.accelerator
 
     def upload(original: _Call, staging: Staging, values: Any) -> None:
-        watcher.run(_UPLOAD, lambda _: original(staging, values), (staging.tensor,), {})
+        try:
+            written = _first_rows(staging, len(values))
+        except TypeError:  # The call itself will say what is wrong.
+            written = staging.tensor
+        watcher.run(_UPLOAD, lambda _: original(staging, values), (written,), {})
 
     @contextmanager
     def write(original: _Call, staging: Staging, rows: int | None = None) -> Iterator[Any]:
         with original(staging, rows) as array:
             yield array
-            watcher.run(_UPLOAD, lambda _: None, (staging.tensor,), {})
+            watcher.run(_UPLOAD, lambda _: None, (_first_rows(staging, len(array)),), {})
 
     # A download has a native event, which torch knows nothing of.
     def started(download: Download, staging: Staging, rows: int | None = None) -> None:

@@ -1,5 +1,6 @@
 """Operators that take ids: which elements those pick, and whether they are in range."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hwsafe.memory.spans import Integers
+from hwsafe.memory.spans import MAX_RUNS, Integers
 from hwsafe.sanitizer.findings import Finding
 from hwsafe.sanitizer.sites import Site
 
@@ -29,11 +30,6 @@ def _values(ids: Tensor) -> Integers:
 
 def _rows(table: Tensor, ids: Tensor, *_: Any) -> Selection:
     return Selection({0: _values(ids)})
-
-
-def _bags(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Selection:
-    has_last_offset = len(options) > 4 and options[4]  # Ids past it belong to no bag.
-    return Selection({0: _values(ids)[: _values(offsets)[-1] if has_last_offset else None]})
 
 
 def _along(table: Tensor, axis: int, ids: Tensor, *_: Any) -> Selection:
@@ -61,7 +57,12 @@ def _subscripts(table: Tensor, subscripts: Sequence[Tensor | None], *_: Any) -> 
 
 
 def _where_true(table: Tensor, mask: Tensor, *_: Any) -> Selection:
-    return Selection(dict(enumerate(np.broadcast_to(_values(mask), table.shape).nonzero())))
+    """An axis along which the mask is broadcast is taken whole, and needs no ids."""
+    shape = (len(table), *((1,) * (table.ndim - mask.ndim) + tuple(mask.shape))[1:])
+    if math.prod(shape) > MAX_RUNS:
+        raise ValueError("too ragged to follow")
+    ids = np.broadcast_to(mask.cpu().numpy(), shape).nonzero()
+    return Selection({axis: own for axis, own in enumerate(ids) if axis == 0 or shape[axis] > 1})
 
 
 def _masked_rows(table: Tensor, ids: Tensor, ranges: Any = None, *_: Any) -> Selection:
@@ -77,8 +78,9 @@ Selector = Callable[..., Selection]
 # By name, less the underscore of an operator that works in place.
 GATHERS: dict[str, Selector] = {
     "aten::embedding": _rows,
-    "aten::_embedding_bag": _bags,
-    "aten::_embedding_bag_forward_only": _bags,
+    # Some kernels read the ids past the last offset too, though they belong to no bag.
+    "aten::_embedding_bag": _rows,
+    "aten::_embedding_bag_forward_only": _rows,
     "aten::index_select": _along,
     "aten::gather": _elements,
     "aten::index": _subscripts,

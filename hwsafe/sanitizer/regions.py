@@ -37,6 +37,11 @@ class Regions:
         self._sleeps: weakref.WeakKeyDictionary[Arena, Site] = weakref.WeakKeyDictionary()
         self._wakes: weakref.WeakKeyDictionary[Arena, _Wake] = weakref.WeakKeyDictionary()
 
+    @property
+    def woken(self) -> bool:
+        """Whether any wake has been seen. Until then no byte is lost."""
+        return bool(self._wakes)
+
     def note_sleep(self, arena: Arena) -> None:
         self._sleeps[arena] = here()
 
@@ -53,9 +58,11 @@ class Regions:
 
     def note_forward(self, module: torch.nn.Module) -> None:
         """Buffers that share a region with parameters, such as rotary tables, are weights too."""
-        if not self._wakes:
+        if not self.woken:
             return
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if torch.nn.parameter.is_lazy(tensor):
+                continue
             if (block := self._blocks.of(tensor)) is not None and block.tag is not None:
                 if isinstance(tensor, torch.nn.Parameter):
                     self._with_parameters.add(block.tag)

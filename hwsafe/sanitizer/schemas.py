@@ -39,7 +39,8 @@ _OVERWRITING = _aten(
     "uniform random exponential bernoulli cauchy geometric log_normal index_copy index_fill "
     "index_put _index_put_impl scatter put"
 )
-_RECEIVING = frozenset({"c10d::broadcast", "c10d::recv", "c10d::recv_any_source"})
+_BROADCAST = "c10d::broadcast"
+_RECEIVING = frozenset({_BROADCAST, "c10d::recv", "c10d::recv_any_source"})
 _CHOOSING = _aten("where masked_fill masked_select take")
 _UNINITIALISED = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 # These return only once the current stream has got that far.
@@ -60,14 +61,20 @@ class Operator:
     initialises: bool = False
     waits: bool = False
     collective: bool = False
+    calls_others: bool = False  # It is a composite, or not one of torch's own.
 
     def tensors(
         self, arguments: Sequence[Any], keywords: dict[str, Any]
     ) -> Iterator[tuple[Tensor, Access]]:
+        sends = self.name == _BROADCAST and _is_root(*arguments[1:3])
         for place, name, access in self.operands:
             value = arguments[place] if place < len(arguments) else keywords.get(name)
             for tensor in flatten(value):
-                yield tensor, access
+                yield tensor, Access.READ if sends else access
+
+
+def _is_root(group: Any, root: int) -> bool:
+    return torch.distributed.ProcessGroup.unbox(group).rank() == root
 
 
 def flatten(value: object) -> Sequence[Tensor]:
@@ -91,10 +98,11 @@ def describe(operator: Any) -> Operator:
         if "Tensor" in str(argument.type) and (access := _access(name, argument, shape_only))
     )
     fresh = any(result.alias_info is None for result in schema.returns)
+    composite = _torch.composite_kernel(operator)
     return Operator(
         name,
         operands,
-        composite=_torch.composite_kernel(operator),
+        composite=composite,
         selector=ids.GATHERS.get(name) or ids.SCATTERS.get(name),
         selects_only=name in ids.GATHERS or (name in ids.SCATTERS and not fresh),
         # `torch.tensor` builds its result unseen, and then passes it through lift_fresh.
@@ -102,6 +110,7 @@ def describe(operator: Any) -> Operator:
         initialises=name not in _UNINITIALISED,
         waits=name in _WAITING,
         collective="c10d" in name,
+        calls_others=composite is not None or not name.startswith("aten::"),
     )
 
 

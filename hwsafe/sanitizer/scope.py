@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -38,19 +38,16 @@ class _Mode(_torch.DispatchMode):  # type: ignore[misc]
             # A subclass goes first, and comes back here with the plain tensors inside it. But a
             # fake tensor would hand the call back, since it leaves it to its own mode.
             return func(*args, **keywords) if _torch.dispatch_modes() else NotImplemented
-        if operator.composite is None:
-            # Kernels such as pinv's conjugate lazily inside, and would be silently wrong.
-            if args and isinstance(args[0], torch.Tensor) and args[0].is_complex():
-                with _torch.lazy_views_honoured():
-                    return self._watcher.run(operator, func, args, keywords)
-            return self._watcher.run(operator, func, args, keywords)
-        _torch.push_dispatch_mode(self)
-        try:
-            # A mode is called with autocast and lazy conjugation off, and the parts need both.
-            with torch.overrides.enable_reentrant_dispatch():
+        # A mode is called with lazy conjugation and autocast off, and inner operators need both.
+        autocast = _torch.callers_autocast(func) if operator.calls_others else nullcontext()
+        with _torch.lazy_views_honoured(), autocast:
+            if operator.composite is None:
+                return self._watcher.run(operator, func, args, keywords)
+            _torch.push_dispatch_mode(self)
+            try:
                 return operator.composite(*args, **keywords)
-        finally:
-            _torch.pop_dispatch_mode()
+            finally:
+                _torch.pop_dispatch_mode()
 
 
 class _Process:

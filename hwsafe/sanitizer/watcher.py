@@ -149,7 +149,9 @@ class Watcher:
         with self.muted():
             if repeats and operands:
                 self._stop_if(ids.check_repeats(arguments[0], keywords.get("output_size"), site))
-            picked = self._picked(operator, arguments, site, bool(in_regions))
+            picked = self._picked(
+                operator, arguments, site, bool(in_regions) and self.regions.woken
+            )
             for tensor, access, block, tag in in_regions:
                 own = picked if operator.selects_only and tensor is arguments[0] else None
                 self.regions.touch(block, tag, tensor, access, own, site)

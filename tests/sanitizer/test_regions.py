@@ -107,6 +107,15 @@ def test_rows_are_told_apart(write, read, rows):
         assert READS[read](table, on_device(rows)).shape
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_upload_writes_only_its_rows(rows):
+    state = discarded("none")
+    with finds(*["unwritten-after-wake"] * (rows > 1)):
+        cycle()
+        hwsafe.Staging(state).upload([[1.0] * 4])
+        state[:rows].sum()
+
+
 def test_hwsafes_native_writes_count():
     with hwsafe.safe_map("state", on_sleep="discard") as region:
         buffers = hwsafe.DecodeBuffers.allocate("vllm", max_reqs=2, max_tokens=2)
