@@ -82,8 +82,9 @@ def _inherited_autocast(operator: Any) -> list[Any]:
 def callers_autocast(operator: Any) -> Iterator[None]:
     """Undoes the dispatcher's turning off of autocast for a dispatch mode, and nothing else."""
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-    # This shows the caller's keys, and has each inner operator note its own afresh.
-    with torch.overrides.enable_reentrant_dispatch():
+    # Each inner operator has to note its own keys, or torch 2.11 and earlier fail an assertion.
+    excluded = excluded.remove(_C.DispatchKey.PythonTLSSnapshot)
+    with torch.overrides.enable_reentrant_dispatch():  # Shows the caller's keys.
         for key in _inherited_autocast(operator):
             if not _C._dispatch_tls_is_dispatch_key_excluded(key):
                 excluded = excluded.remove(key)
