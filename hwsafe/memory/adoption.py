@@ -31,12 +31,13 @@ def adopt(tag: Tag, tensors: Iterable[Tensor]) -> None:
                     f"{_CALL}: a tensor is on {tensor.device} but region {tag.name!r} is on "
                     f"{tag.device.type}; move it there first"
                 )
-            storage, home = tensor.untyped_storage(), tags.tag_of(tensor)
+            home = tags.tag_of(tensor)
             if home is not None and home is not tag:
                 held.enter_context(gate.using(home))
                 home.require_awake(_CALL)
-            if home is not tag and storage.nbytes():
-                by_storage[_torch.storage_id(storage)] = tensor
+            # No variable holds the storage, which would keep its old memory to the end.
+            if home is not tag and tensor.untyped_storage().nbytes():
+                by_storage[_torch.storage_id(tensor.untyped_storage())] = tensor
         # In order of address, the segments that they leave become empty soonest.
         moving = sorted(by_storage.values(), key=lambda one: one.untyped_storage().data_ptr())
         _require_movable([tensor.untyped_storage() for tensor in moving])
