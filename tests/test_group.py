@@ -1,5 +1,6 @@
 """Four gloo processes on the host."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -54,6 +55,7 @@ def one_rank(rank, store):
     all_or_none(rank, dist.group.WORLD)
     sharded_gather(rank)
     dist.destroy_process_group()
+    gc.collect()  # Tracebacks hold the group, whose threads may abort a Python that is exiting.
 
 
 def test_ranks_sleep_and_wake_together_and_shards_add_up(tmp_path):
