@@ -16,6 +16,7 @@ from hwsafe import host_memory
 from hwsafe.conformance.harness import (
     MIB,
     close_regions,
+    cycle,
     filled,
     on_device,
     random_bytes,
@@ -24,12 +25,6 @@ from hwsafe.conformance.harness import (
 from hwsafe.memory import backup, job
 from hwsafe.memory.link import link_to
 from hwsafe.memory.pages import PageTable
-
-
-def cycle():
-    report = hwsafe.sleep()
-    hwsafe.wake()
-    return report
 
 
 def nh(words, key):
@@ -63,12 +58,12 @@ def test_a_flip_of_any_bit_of_a_vector_is_seen_and_only_its_page_is_copied():
     tensor = filled(hwsafe.safe_map("weights"), words)
     with hwsafe.configure(backup="pinned"):
         cycle()
-        unchanged = cycle()
+        unchanged, _ = cycle()
         assert (unchanged.bytes_copied, unchanged.bytes_skipped) == (0, words.nbytes)
         for bit in range(0, 128, 2):
             words.numpy().view(np.uint8)[bit * 65_536 + bit * 496 + bit // 8] ^= 1 << bit % 8
         tensor.copy_(words)
-        assert cycle().bytes_copied == words.nbytes // 2
+        assert cycle()[0].bytes_copied == words.nbytes // 2
     assert same_bits(tensor, words)
 
 
@@ -98,7 +93,7 @@ def test_any_values_survive_packing_and_never_grow(values):
     try:
         tensor = filled(hwsafe.safe_map("weights"), values)
         with hwsafe.configure(pack=True, backup="pinned"):
-            report = cycle()
+            report, _ = cycle()
         assert same_bits(tensor, values)
         assert report.bytes_transferred <= report.bytes_copied
     finally:
@@ -118,7 +113,7 @@ def test_how_well_values_pack(values, least, most):
     values = values()
     tensor = filled(hwsafe.safe_map("weights"), values)
     with hwsafe.configure(pack=True, backup="pinned"):
-        report = cycle()
+        report, _ = cycle()
     assert least <= report.bytes_transferred / values.nbytes <= most
     assert same_bits(tensor, values)
 
