@@ -3,11 +3,12 @@
 import argparse
 import importlib.util
 import json
-import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
+from hwsafe.cli import files
 from hwsafe.cli.tables import print_table
 from hwsafe.conformance import report as reports
 from hwsafe.conformance.clauses import CLAUSES
@@ -38,10 +39,7 @@ def _check(options: argparse.Namespace) -> None:
     if options.report and options.junit and options.report.resolve() == options.junit.resolve():
         raise ArgumentError("conformance: --report and --junit name the same file")
     for path in filter(None, (options.report, options.junit)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ArgumentError(
-                f"conformance: cannot write {path}; name a file in a writable folder"
-            )
+        files.require_writable("conformance", path)
 
 
 def _show_progress(case: Case) -> None:
@@ -49,11 +47,20 @@ def _show_progress(case: Case) -> None:
     print(marks[case.outcome or "fail"], end="", file=sys.stderr, flush=True)
 
 
-def _save(path: Path, content: bytes) -> None:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise ArgumentError(f"conformance: cannot write {path}: {error.strerror}") from None
+def _show_outcomes(report: dict[str, Any], cases: list[Case], failed: list[str]) -> None:
+    for case in cases:
+        if case.outcome == "not provoked" or (case.outcome == "fail" and case.clause in failed):
+            print(f"{case.name}: {case.outcome}\n{case.detail}\n")
+    rows = [
+        (
+            clause,
+            one["outcome"],
+            one["reason"] or ", ".join(f"{n} {kind}" for kind, n in one["cases"].items()),
+        )
+        for clause, one in report["clauses"].items()
+    ]
+    title = f"{report['backend']} on a {report['runtime']} runtime: {len(failed)} clauses fail"
+    print_table(title, ("Clause", "Outcome", "Cases"), rows)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -72,21 +79,12 @@ def run(options: argparse.Namespace) -> int:
     print(file=sys.stderr)
     report = reports.make_report(supervisor.facts, cases, options.clause, known)
     failed = [clause for clause, one in report["clauses"].items() if one["outcome"] == "fail"]
-    for case in cases:
-        if case.outcome == "not provoked" or (case.outcome == "fail" and case.clause in failed):
-            print(f"{case.name}: {case.outcome}\n{case.detail}\n")
-    rows = [
-        (
-            clause,
-            one["outcome"],
-            one["reason"] or ", ".join(f"{n} {kind}" for kind, n in one["cases"].items()),
-        )
-        for clause, one in report["clauses"].items()
-    ]
-    title = f"{report['backend']} on a {report['runtime']} runtime: {len(failed)} clauses fail"
-    print_table(title, ("Clause", "Outcome", "Cases"), rows)
-    if options.report:
-        _save(options.report, f"{json.dumps(report, indent=1)}\n".encode())
-    if options.junit:
-        _save(options.junit, reports.junit(report, cases))
+    # A full disk must not cost the table, nor a closed pipe the files.
+    try:
+        if options.report:
+            files.save("conformance", options.report, f"{json.dumps(report, indent=1)}\n".encode())
+        if options.junit:
+            files.save("conformance", options.junit, reports.junit(report, cases))
+    finally:
+        _show_outcomes(report, cases, failed)
     return 1 if failed else 0

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 import hwsafe
+from hwsafe.cli import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +23,8 @@ def run(options: argparse.Namespace) -> int:
         raise hwsafe.ArgumentError(f"sanitize: there is no script {options.program!r}")
     # Settled first: the program may run for an hour, and may change the working directory.
     destination = options.json and options.json.resolve()
-    if destination and (destination.is_dir() or not destination.parent.is_dir()):
-        raise hwsafe.ArgumentError(f"sanitize: cannot write a report to {str(options.json)!r}")
+    if destination:
+        files.require_writable("sanitize", destination)
 
     report, status = None, 1
     try:
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         if report is not None:
             print(report, file=sys.stderr)
             if destination:
-                destination.write_text(report.to_json())
+                files.save("sanitize", destination, report.to_json().encode())
     return status or int(bool(report and report.findings))
 
 

@@ -105,6 +105,16 @@ def test_an_operators_mistake_is_not_the_backends_failure(tmp_path, capsys, monk
     assert "0 clauses fail" in printed.out
 
 
+def test_a_closed_pipe_does_not_cost_the_report(tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("hwsafe.cli.conformance.print_table", closed)
+    with pytest.raises(BrokenPipeError):
+        conform(tmp_path, "--clause=memory.addresses")
+    assert "memory.addresses" in json.loads((tmp_path / "report.json").read_text())["clauses"]
+
+
 def test_a_missing_device_is_a_failure(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert main(["conformance", "--backend", "cuda"]) == 2
