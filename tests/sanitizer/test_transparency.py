@@ -21,8 +21,8 @@ def project(real: torch.Tensor, phases: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(real * phases.conj())[..., 1] @ real
 
 
-def under_autocast(function, *arguments):
-    with torch.inference_mode(), torch.autocast("cpu", dtype=torch.float16):
+def under_autocast(function, *arguments, dtype=torch.float16):
+    with torch.inference_mode(), torch.autocast("cpu", dtype=dtype):
         return function(*arguments)
 
 
@@ -34,7 +34,9 @@ def conjugated(function):
 @pytest.mark.parametrize(
     "compute",
     [
-        lambda: under_autocast(torch.einsum, "ij,jk", SQUARE, SQUARE),
+        lambda: under_autocast(
+            lambda: torch.einsum("ij,jk", SQUARE @ SQUARE, SQUARE), dtype=torch.bfloat16
+        ),
         lambda: under_autocast(torch.gru_cell, SQUARE, SQUARE, *[SQUARE.repeat(3, 1)] * 2),
         # Its scores overflow, unless autocast stays off inside it.
         lambda: under_autocast(scaled_dot_product_attention, *[torch.full((2, 8, 64), 100.0)] * 3),
@@ -109,5 +111,20 @@ def test_a_broadcast_reloads_weights_on_every_rank_but_its_own(rank, kinds):
             hwsafe.wake()
             dist.broadcast(model.weight.data, 0)
             model(SQUARE)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_collectives_output_reloads_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        # Without a scrub to look at, only the operator's schema can show that it wrote.
+        with finds(), hwsafe.configure(scrub="none"):
+            with hwsafe.safe_map("weights", on_sleep="discard", device="cpu"):
+                model = torch.nn.Linear(3, 3, bias=False)
+            cycle()
+            dist.scatter(model.weight.data, [torch.eye(3)])
+            assert torch.equal(model(SQUARE), SQUARE)
     finally:
         dist.destroy_process_group()
