@@ -103,7 +103,7 @@ def widths() -> Iterator[Row]:
     for turn, row_bytes in enumerate(sizes):
         on_host = hwsafe.backend().device.type == "cpu"
         table = _table(min(VOCABULARY * 8, (1 << (27 if on_host else 30)) // row_bytes), row_bytes)
-        for count in (1, 300, 2048 if on_host else 32_768):
+        for count in (1, 300, 2048) if on_host else (1, 300, 2048, 32_768):
             dtype = torch.int32 if (turn + count) % 2 else torch.int64
             batches = _batches(table, count, dtype)
             case = f"gather {count} {str(dtype)[6:]} ids of {row_bytes} B"

@@ -128,10 +128,10 @@ bool try_small_gather(const Rows& rows, const IdRanges& ranges, Stream stream) {
                           (rows.dense_stride == bytes || rows.dense_rows == 1) &&
                           rows.indices.stride == rows.indices.itemsize;
   // Blocks start at a limited rate, so many short rows are better off sharing them.
-  const bool fills_blocks = rows.dense_rows <= 512 || pieces >= kLanes / 2;
-  if (!contiguous || !fills_blocks || pieces == 0 || is_large(rows, unit) || ranges.count > 2) {
-    return false;
-  }
+  const bool fills_blocks = rows.dense_rows <= 512 + 16 * pieces;
+  // A thread takes several narrow pieces here, so more of them still make a small job.
+  const bool small = !is_large(rows, unit < 8 ? 2 * unit : unit);
+  if (!contiguous || !fills_blocks || !small || pieces == 0 || ranges.count > 2) return false;
   const auto range = [&](int index) {
     return index < ranges.count ? ranges.ranges[index] : IdRange{};
   };
