@@ -1,5 +1,6 @@
 """The fingerprint, the codec and the stores, below the level of the contract."""
 
+import ctypes
 import io
 import logging
 import os
@@ -116,6 +117,65 @@ def test_how_well_values_pack(values, least, most):
         report, _ = cycle()
     assert least <= report.bytes_transferred / values.nbytes <= most
     assert same_bits(tensor, values)
+
+
+@pytest.fixture
+def engine_copies(monkeypatch):
+    """The size of each copy by the backend's copy engine, or by memmove on the host."""
+    backend, sizes = hwsafe.backend(), []
+    if backend.copy_engine is None and backend.name != "host":
+        pytest.skip("the backend has no copy engine")
+    engine = backend.copy_engine or (lambda queue, *arguments: ctypes.memmove(*arguments))
+
+    def copy(queue, target, source, size):
+        sizes.append(size)
+        engine(queue, target, source, size)
+
+    monkeypatch.setattr(type(backend), "copy_engine", staticmethod(copy))
+    return sizes
+
+
+def test_the_copy_engine_saves_only_what_is_wholly_raw_and_changed(engine_copies):
+    region, values = hwsafe.safe_map("weights"), [random_bytes(n * MIB) for n in (24, 16)]
+    tensors = [filled(region, one) for one in values]
+
+    def mib_copied():
+        for tensor, one in zip(tensors, values, strict=True):
+            tensor.copy_(one)
+        engine_copies.clear()
+        cycle()
+        assert all(map(same_bits, tensors, values))
+        return sum(engine_copies) // MIB
+
+    with hwsafe.configure(pack=True, backup="pinned", scrub="poison"):
+        assert mib_copied() == 40
+        assert mib_copied() == 0
+        values[0][MIB] += 1
+        assert mib_copied() == 0
+        values[:] = [~one for one in values]
+        values[0][:MIB] = 0
+        assert mib_copied() == 0
+        values[:] = [random_bytes(len(one)) for one in values]
+        assert mib_copied() == 40
+        del tensors[0], values[0]
+        assert mib_copied() == 16
+
+
+def test_a_write_during_a_copy_by_the_engine_fails_the_sleep(engine_copies, monkeypatch):
+    values = random_bytes(4 * MIB)
+    tensor = filled(hwsafe.safe_map("weights"), values)
+    backend, copy = hwsafe.backend(), hwsafe.backend().copy_engine
+
+    def write_and_copy(*arguments):
+        tensor[:1].bitwise_not_()
+        backend.synchronize(backend.device)
+        copy(*arguments)
+
+    monkeypatch.setattr(type(backend), "copy_engine", staticmethod(write_and_copy))
+    with hwsafe.configure(backup="pinned"), pytest.raises(hwsafe.StateError, match="written to"):
+        hwsafe.sleep()
+    assert len(engine_copies) == 1
+    assert same_bits(tensor[1:], values[1:])
 
 
 @pytest.mark.parametrize("place", [0, 40_000])

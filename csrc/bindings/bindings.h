@@ -3,9 +3,16 @@
 
 #include <pybind11/pybind11.h>
 
+#include "core/driver.h"
+
 namespace hwsafe {
 
 namespace py = pybind11;
+
+// A stream of hwsafe's own, for backups and scrubs. Addresses are as kernels see them.
+struct Queue {
+  Stream stream;
+};
 
 void bind_torch(py::module_& module);
 void bind_memory(py::module_& module);

@@ -12,11 +12,6 @@ namespace {
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
-// A stream of hwsafe's own, for backups and scrubs. Addresses are as kernels see them.
-struct Queue {
-  Stream stream;
-};
-
 kernels::PageTable page_table(Address pages, std::int64_t count, Address flags) {
   return {reinterpret_cast<kernels::Page*>(pages), count, reinterpret_cast<std::uint8_t*>(flags)};
 }

@@ -1,9 +1,21 @@
 #include "bindings/bindings.h"
 
-#include <cuda.h>
+#include "cuda/api.h"
 
 namespace hwsafe {
+namespace {
 
-void bind_vendor(py::module_& module) { module.attr("TOOLKIT_VERSION") = CUDA_VERSION; }
+// Unified addressing tells the driver which side is pinned host memory.
+void copy(const Queue& queue, Address target, Address source, std::size_t size) {
+  const cuda::OnDevice scope(queue.stream.device);
+  HWSAFE_CU(cuMemcpyAsync, target, source, size, static_cast<CUstream>(queue.stream.handle));
+}
+
+}  // namespace
+
+void bind_vendor(py::module_& module) {
+  module.attr("TOOLKIT_VERSION") = CUDA_VERSION;
+  module.def("copy", &copy, py::call_guard<py::gil_scoped_release>());
+}
 
 }  // namespace hwsafe

@@ -47,7 +47,8 @@ void prepare_backups(const void* pinned_key, Stream stream);
 // Fingerprints each page. One that is new or changed is marked so, and given its stored size.
 void survey(PageTable table, bool allow_packing, Stream stream);
 
-// Writes the changed pages to `extent`, and clears their mark.
+// Writes the changed pages to `extent`, and clears their mark. An `extent` of zero means raw pages
+// that the backend's copy engine has moved already, which are only checked.
 void save(PageTable table, Address extent, Stream stream);
 
 void restore(PageTable table, Address extent, Stream stream);

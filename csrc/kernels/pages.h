@@ -70,7 +70,7 @@ struct SaveStep {
     if (page.code_bits) {
       pack(team, scratch, data_of(page), vectors_of(page), {page.code_bits, page.code_base}, stored,
            page.stored / sizeof(Vector));
-    } else {
+    } else if (extent) {
       copy_vectors(team, stored, data_of(page), vectors_of(page));
     }
     // A write since the survey must fail the sleep now, not the wake when it is too late.

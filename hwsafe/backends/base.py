@@ -57,6 +57,11 @@ class Backend(ABC):
     @abstractmethod
     def device(self) -> torch.device: ...
 
+    @property
+    def copy_engine(self) -> Callable[[Any, int, int, int], None] | None:
+        """`copy(queue, target, source, size)`, if that reaches the host faster than a kernel."""
+        return None
+
     @abstractmethod
     def why_absent(self) -> str | None:
         """Why there is no such device here, found without creating a device context."""

@@ -20,6 +20,8 @@ from hwsafe.memory.stores import Store, Stores
 _SLACK = 512
 _HUGE_PAGE = 2 << 20
 _PINNING_THREADS = 8
+# In place of a store's address, has a kernel check pages without moving them.
+_MOVED = 0
 
 
 def _store_size(needed: int) -> int:
@@ -203,7 +205,12 @@ class Backup:
         pages = table.pages[extent.rows]
         changed = pages["changed"].copy()  # The kernel clears them.
         job.report.bytes_transferred += int(pages["stored"][changed].sum())
-        if store.address:
+        copy = self._link.backend.copy_engine
+        if copy and store.address and changed.all() and (raw := extent.raw_runs()):
+            for address, offset, size in raw:
+                copy(lane.queue, store.address + offset, address, size)
+            lane.queue.save(*table.arguments(extent.rows), _MOVED)
+        elif store.address:
             lane.queue.save(*table.arguments(extent.rows), store.address)
         else:
             bounce = lane.bounce(extent.used)
@@ -224,6 +231,7 @@ class Backup:
         if not (address := store.address):
             memory, address = lane.bounce(extent.used)
             store.read(memory[: extent.used])
+        # Not by the copy engine, which waits while the driver clears what a sleep has just freed.
         lane.queue.restore(*rows, address)
 
 

@@ -13,6 +13,9 @@ from hwsafe.memory.link import Link
 from hwsafe.memory.plan import Piece
 from hwsafe.memory.stores import STORE_BYTES, Store
 
+# A shorter copy costs more to start than it gains over a kernel.
+_LONG_RUN_BYTES = 2 << 20
+
 
 @dataclass(eq=False)
 class Extent:
@@ -27,6 +30,16 @@ class Extent:
     transferred: int = 0  # What a restore moves.
     stale: bool = False  # Has pages that are newer on the device.
     has_holes: bool = False  # Has rows for segments that were freed.
+
+    def raw_runs(self) -> list[tuple[int, int, int]]:
+        """Each piece's address, offset in the store and size, if all are raw and they are long."""
+        if self.transferred < self.size or self.size < len(self.pieces) * _LONG_RUN_BYTES:
+            return []
+        runs, offset = [], 0
+        for _, _, start, end in self.pieces:
+            runs.append((start, offset, end - start))
+            offset += end - start
+        return runs
 
 
 def group(pieces: Sequence[Piece]) -> Iterator[Extent]:
