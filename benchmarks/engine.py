@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.timing import Row, row
 from benchmarks.vllm_process import GRAPHS, STOCK, WITH_HWSAFE, VllmProcess
+from hwsafe.conformance.witness import used_bytes
 
 ENGINES = {"hwsafe": WITH_HWSAFE, "vllm": STOCK}
 PROMPTS = [[number] * 16 for number in range(8)]
@@ -54,12 +55,18 @@ def _measure(variables: Mapping[str, str], folder: Path) -> dict[str, float]:
         engine(name, *arguments)
         return (time.perf_counter() - started) * 1e3
 
+    def held_mib() -> float:
+        return (used_bytes() - without_engine) / 2**20
+
+    without_engine = used_bytes()
     launched = time.perf_counter()
     with _running(variables, folder) as engine:
         times = {"start-up, with imports": (time.perf_counter() - launched) * 1e3}
         engine("draw_weights", 0.02)
         before = engine("generate", PROMPTS, 8)
+        awake = held_mib()
         times["first sleep"] = timed("sleep")
+        asleep = held_mib()
         engine("wake_up")
         cycles = [(timed("sleep"), timed("wake_up")) for _ in range(3)]
         times["later sleep"], times["wake"] = map(statistics.median, zip(*cycles, strict=True))
@@ -69,7 +76,7 @@ def _measure(variables: Mapping[str, str], folder: Path) -> dict[str, float]:
         times[f"decoding {STEPS} tokens for {len(PROMPTS)} requests"] = statistics.median(decodes)
         engine("draw_weights", 0.02)
         times["later sleep, all weights changed"] = timed("sleep")
-    return times
+    return times | {"device memory awake, MiB": awake, "device memory asleep, MiB": asleep}
 
 
 def beside_stock() -> Iterator[Row]:
@@ -86,4 +93,4 @@ def beside_stock() -> Iterator[Row]:
             print(name, runs[name][-1], flush=True)
     for case in runs["hwsafe"][0]:
         means = {name: statistics.mean(run[case] for run in runs[name]) for name in runs}
-        yield row(case, "ms", means)
+        yield row(case, "MiB" if "MiB" in case else "ms", means)

@@ -227,4 +227,4 @@ def test_asleep_it_holds_as_little_as_stock_and_exits_cleanly(twins):
         held.append((before - witness.used_bytes()) // MIB)
     print(f"MiB held asleep, with hwsafe and without: {held}")
     assert "CuMemAllocator: sleep" in twins.stock.log.read_text()
-    assert 0 < held[0] <= held[1] + 16  # hwsafe's own kernels and streams stay on the device.
+    assert 0 < held[0] <= held[1] + 6  # hwsafe's streams and kernels stay, in slabs of 2 MiB.
