@@ -24,6 +24,7 @@ struct Tiling {
 constexpr int64_t kMaxBlocks = (int64_t{1} << 31) / kLanes;
 constexpr int64_t kMaxTiles = 65535;
 constexpr int kDeep = 4;
+constexpr int64_t kLargeJobPieces = kDeep * kResidentThreads;
 
 // What an operation asks of the tiling.
 struct Wishes {
@@ -101,15 +102,11 @@ void by_unit(int unit, With with) {
   return unit == 2 ? with(uint16_t{}) : with(uint8_t{});
 }
 
-bool is_large(const Rows& rows, int unit) {
-  return rows.row_bytes / unit * rows.dense_rows > kDeep * kResidentThreads;
-}
-
 template <class Finder>
 void launch_rows(const Rows& rows, const Finder& finder, Wishes wishes, Stream stream) {
   const int unit = widest_unit(rows);
   if (rows.shape.axes == 0 && unit < 8 && rows.row_bytes >= ShiftingMover::kMinRowBytes * unit &&
-      is_large(rows, unit)) {
+      rows.row_bytes / unit * rows.dense_rows > kLargeJobPieces) {
     wishes.min_lanes = std::max<int64_t>(wishes.min_lanes, ShiftingMover::kMinLanes);
     return launch_with(rows, finder, ShiftingMover{}, wishes, stream);
   }
@@ -127,10 +124,10 @@ bool try_small_gather(const Rows& rows, const IdRanges& ranges, Stream stream) {
   const bool contiguous = rows.shape.axes == 0 && rows.table_stride == bytes &&
                           (rows.dense_stride == bytes || rows.dense_rows == 1) &&
                           rows.indices.stride == rows.indices.itemsize;
-  // Blocks start at a limited rate, so many short rows are better off sharing them.
+  // Blocks start at a limited rate, so many short rows are better off sharing them. Both limits are
+  // where the two kernels' times cross on an H100.
   const bool fills_blocks = rows.dense_rows <= 512 + 16 * pieces;
-  // A thread takes several narrow pieces here, so more of them still make a small job.
-  const bool small = !is_large(rows, unit < 8 ? 2 * unit : unit);
+  const bool small = pieces * rows.dense_rows <= (unit < 8 ? 2 : 1) * kLargeJobPieces;
   if (!contiguous || !fills_blocks || !small || pieces == 0 || ranges.count > 2) return false;
   const auto range = [&](int index) {
     return index < ranges.count ? ranges.ranges[index] : IdRange{};

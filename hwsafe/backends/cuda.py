@@ -1,6 +1,5 @@
 """NVIDIA GPUs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,10 +20,6 @@ class CudaBackend(AcceleratorBackend):
     device_type = "cuda"
     dlpack_device_type = 2
     native_module = "hwsafe._native.cuda"
-
-    @property
-    def copy_engine(self) -> Callable[[Any, int, int, int], None]:
-        return self.native.copy  # type: ignore[no-any-return]
 
     def why_absent(self) -> str | None:
         if torch.version.cuda is None:
