@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import itertools
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import hwsafe
 from hwsafe import host_memory
+from hwsafe.conformance.cases.memory.test_failures import under_fault
 from hwsafe.conformance.harness import (
     MIB,
     close_regions,
@@ -159,6 +161,21 @@ def test_the_copy_engine_saves_only_what_is_wholly_raw_and_changed(engine_copies
         assert mib_copied() == 40
         del tensors[0], values[0]
         assert mib_copied() == 16
+
+
+def test_each_driver_call_of_a_raw_save_fails_in_turn(engine_copies):
+    tensor = hwsafe.safe_map("weights").empty(4 * MIB, dtype=torch.uint8)
+    with hwsafe.configure(backup="pinned"):
+        for number in itertools.count(1):
+            tensor.copy_(values := random_bytes(4 * MIB))
+            reached, raised = under_fault(hwsafe.sleep, number)
+            if raised:
+                assert same_bits(tensor, values)
+            cycle()
+            assert same_bits(tensor, values)
+            if not reached:
+                break
+    assert len(engine_copies) >= number > 1
 
 
 def test_a_write_during_a_copy_by_the_engine_fails_the_sleep(engine_copies, monkeypatch):

@@ -48,7 +48,7 @@ void prepare_backups(const void* pinned_key, Stream stream);
 void survey(PageTable table, bool allow_packing, Stream stream);
 
 // Writes the changed pages to `extent`, and clears their mark. An `extent` of zero means raw pages
-// that the backend's copy engine has moved already, which are only checked.
+// that have been moved already, which are only checked. Only a module with a `copy` is given one.
 void save(PageTable table, Address extent, Stream stream);
 
 void restore(PageTable table, Address extent, Stream stream);

@@ -73,7 +73,7 @@ struct SaveStep {
     } else if (extent) {
       copy_vectors(team, stored, data_of(page), vectors_of(page));
     }
-    // A write since the survey must fail the sleep now, not the wake when it is too late.
+    // A page that differs from its survey fails the sleep now, not the wake when it is too late.
     verify(team, page, key, flags);
     team.each(1, [&](int) { row.changed = 0; });
   }

@@ -59,8 +59,11 @@ class Backend(ABC):
 
     @property
     def copy_engine(self) -> Callable[[Any, int, int, int], None] | None:
-        """`copy(queue, target, source, size)`, if that reaches the host faster than a kernel."""
-        return None
+        """The native module's `copy(queue, target, source, size)`, which is ordered on the queue.
+
+        A module has one only if it reaches the host faster than a kernel does.
+        """
+        return getattr(self.native, "copy", None)
 
     @abstractmethod
     def why_absent(self) -> str | None:

@@ -32,7 +32,10 @@ class Extent:
     has_holes: bool = False  # Has rows for segments that were freed.
 
     def raw_runs(self) -> list[tuple[int, int, int]]:
-        """Each piece's address, offset in the store and size, if all are raw and they are long."""
+        """Each piece's address, offset in the store and size, if all are raw, and long on average.
+
+        A raw page fills its room exactly, so such pieces lie end to end.
+        """
         if self.transferred < self.size or self.size < len(self.pieces) * _LONG_RUN_BYTES:
             return []
         runs, offset = [], 0

@@ -67,6 +67,7 @@ def select_on_a_rocm_torch(folder):
         hwsafe.backend()
     torch.version.hip = "{}.{}.0".format(*hwsafe._native.rocm.HIP_VERSION)
     assert (hwsafe.backend().name, hwsafe.backend().runtime()) == ("rocm", "real")
+    assert hwsafe.backend().copy_engine is None  # It derives from CUDA's backend, which has one.
     with pytest.raises(hwsafe.DriverError, match="hipErrorNoDevice"):
         hwsafe.backend().describe()
 
