@@ -6,14 +6,12 @@ may leave the device unusable.
 
 import gc
 import itertools
-import mmap
 import multiprocessing
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ import torch
 import hwsafe
 from benchmarks.bugs import BUGS, Gpu
 from benchmarks.timing import Row, row, seconds
+from hwsafe.conformance.witness import process_status
 
 RUNS = 20
 _TORCH = "torch.cuda._sanitizer"
@@ -140,8 +139,7 @@ def held_after(step: Callable[[], object], counts: list[int]) -> list[tuple[int,
                 step()
             gc.collect()
             sys._clear_type_cache()  # It keeps up to 4096 of the names that torch looks up.
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            held.append((sys.getallocatedblocks(), pages * mmap.PAGESIZE // 1024))
+            held.append((sys.getallocatedblocks(), process_status("VmRSS") // 1024))
     return held
 
 

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 import hwsafe
 from hwsafe import host_memory
-from hwsafe.conformance.cases.memory.test_failures import under_fault
 from hwsafe.conformance.harness import (
     MIB,
     close_regions,
@@ -24,6 +23,7 @@ from hwsafe.conformance.harness import (
     on_device,
     random_bytes,
     same_bits,
+    under_fault,
 )
 from hwsafe.memory import backup, job
 from hwsafe.memory.link import link_to

@@ -37,6 +37,20 @@ def cycle(**options: Any) -> tuple[hwsafe.Report, hwsafe.Report]:
     return hwsafe.sleep(**options), hwsafe.wake()
 
 
+def under_fault(call: Callable[[], object], number: int) -> tuple[bool, bool]:
+    """Fails the numbered driver call. Gives whether it was reached, and whether `call` raised."""
+    native = hwsafe.backend().native
+    native.fail_driver_call(number)
+    try:
+        call()
+        raised = False
+    except hwsafe.DriverError:
+        raised = True
+    finally:
+        reached = native.fail_driver_call(0) == 0
+    return reached, raised
+
+
 def torch_module() -> Any:
     return getattr(torch, hwsafe.backend().device_type)
 

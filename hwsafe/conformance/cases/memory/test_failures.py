@@ -11,7 +11,7 @@ import torch
 
 import hwsafe
 from hwsafe.conformance import witness
-from hwsafe.conformance.harness import MIB, in_child, random_bytes, same_bits
+from hwsafe.conformance.harness import MIB, in_child, random_bytes, same_bits, under_fault
 
 clause = pytest.mark.clause
 
@@ -44,20 +44,6 @@ class Scene:
     def assert_woken(self):
         self.values[3].zero_()[:100] = 7
         self.assert_in_place()
-
-
-def under_fault(call, number):
-    """Fails the numbered driver call. Gives whether it was reached, and whether `call` raised."""
-    native = hwsafe.backend().native
-    native.fail_driver_call(number)
-    try:
-        call()
-        raised = False
-    except hwsafe.DriverError:
-        raised = True
-    finally:
-        reached = native.fail_driver_call(0) == 0
-    return reached, raised
 
 
 @clause("memory.rollback")
