@@ -231,7 +231,7 @@ class Backup:
         if not (address := store.address):
             memory, address = lane.bounce(extent.used)
             store.read(memory[: extent.used])
-        # Not by the copy engine, which waits while the driver clears what a sleep has just freed.
+        # Not by the copy engine, whose uploads are slower than a kernel right after a sleep.
         lane.queue.restore(*rows, address)
 
 
