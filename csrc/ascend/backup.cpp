@@ -32,11 +32,6 @@ void for_each_run(PageTable table, Chosen chosen, Move move) {
   }
 }
 
-bool is_one_byte(const FillRun& run) {
-  return run.pattern_low == run.pattern_high &&
-         run.pattern_low == (run.pattern_low & 0xFF) * 0x0101010101010101;
-}
-
 // Uploads runs whose pattern no memset can write, from one buffer that is full of it.
 class PatternWriter {
  public:

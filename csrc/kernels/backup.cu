@@ -90,11 +90,6 @@ __global__ void __launch_bounds__(kLanes) fill_runs(HWSAFE_IN_PLACE FillBatch ba
   fill_share(batch.runs[blockIdx.y], blockIdx.x * kLanes + threadIdx.x, gridDim.x * kLanes);
 }
 
-bool is_one_byte(const FillRun& run) {
-  return run.pattern_low == run.pattern_high &&
-         run.pattern_low == (run.pattern_low & 0xFF) * 0x0101010101010101;
-}
-
 }  // namespace
 
 void prepare_backups(const void* pinned_key, Stream stream) {

@@ -41,6 +41,12 @@ struct FillRun {
   uint64_t pattern_low, pattern_high;
 };
 
+// Whether a memset can write the run.
+inline bool is_one_byte(const FillRun& run) {
+  return run.pattern_low == run.pattern_high &&
+         run.pattern_low == (run.pattern_low & 0xFF) * 0x0101010101010101;
+}
+
 // Sets the fingerprint key, and loads the kernels now because that takes device memory.
 void prepare_backups(const void* pinned_key, Stream stream);
 
