@@ -47,6 +47,9 @@ class Driver:
 
         self.llm.apply_model(draw)
 
+    def empty_cache(self) -> None:
+        self.llm.collective_rpc(lambda _: torch.accelerator.empty_cache())
+
     def generate(
         self, prompts: list[list[int]], count: int, logprobs: int | None = 1
     ) -> tuple[list[list[int]], int]:

@@ -3,38 +3,18 @@
 The engines start together, and then take turns, so that each has the GPU to itself when measured.
 """
 
-import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pytest
 import torch
 
-from benchmarks.vllm_process import GRAPHS, STOCK, WITH_HWSAFE, EngineError, VllmProcess
+from benchmarks.vllm_process import EngineError, VllmProcess
 from hwsafe.conformance import witness
 from hwsafe.conformance.harness import MIB
+from tests.engines.vllm_setups import KV_BYTES, PROMPTS, SETUPS, Setup
 
 pytest.importorskip("vllm")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM's wheel needs a GPU")
-
-PROMPTS = [[3], list(range(10, 17)), list(range(200, 250)), list(range(400, 700))]
-KV_BYTES = 1024 * MIB
-
-
-class Setup(NamedTuple):
-    model: str
-    mode: str
-    kv_cache: str
-    place: str = "in_process"
-
-
-SETUPS = [
-    *itertools.starmap(
-        Setup,
-        itertools.product(["qwen3", "qwen3_next"], ["eager", "graphs"], ["inside", "outside"]),
-    ),
-    Setup("qwen3", "graphs", "inside", "subprocess"),
-]
 
 
 def some(*setups):
@@ -68,20 +48,6 @@ def save_model(kind, folder):
     model.save_pretrained(folder / kind)
 
 
-def options_for(setup):
-    options = {"gdn_prefill_backend": "triton"}
-    if setup.mode == "graphs":
-        options |= {**GRAPHS, "sleep_mode_offload_cudagraph": True}
-    else:
-        options |= {"enforce_eager": True}
-    if setup.kv_cache == "inside":
-        options |= {"kv_cache_memory_bytes": KV_BYTES, "gpu_memory_utilization": 0.05}
-    else:
-        options |= {"enable_extensible_kv_cache": True, "gpu_memory_utilization": 0.7}
-    # Across processes, which requests share a batch would depend on timing.
-    return options | ({"max_num_seqs": 1} if setup.place == "subprocess" else {})
-
-
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     """The engines' HWSAFE_CONFIG, which is read anew at each wake."""
@@ -102,17 +68,14 @@ def fleet(request, settings, tmp_path_factory):
     folder, fleet = tmp_path_factory.mktemp("engines"), {}
     calls = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
     for setup in dict.fromkeys(params["twins"] for params in calls if "twins" in params):
-        shared = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(setup.place == "subprocess"))}
-        shared |= {"HWSAFE_CONFIG": str(settings), "OMP_NUM_THREADS": "1"}
-        ours = VllmProcess(WITH_HWSAFE | shared, folder / f"{'-'.join(setup)}-hwsafe.log")
-        stock = VllmProcess(STOCK | shared, folder / f"{'-'.join(setup)}-stock.log")
-        fleet[setup] = Twins(setup, ours, stock)
+        pair = setup.launch_twins(folder, HWSAFE_CONFIG=str(settings), OMP_NUM_THREADS="1")
+        fleet[setup] = Twins(setup, *pair)
     engines = {one: setup for setup, twins in fleet.items() for one in (twins.ours, twins.stock)}
     for kind in {setup.model for setup in fleet}:
         save_model(kind, folder)
     for engine, setup in engines.items():
         engine.send("fix_kv_cache_size", KV_BYTES)
-        engine.send("start", str(folder / setup.model), **options_for(setup))
+        engine.send("start", str(folder / setup.model), **setup.options())
         engine.send("generate", PROMPTS, 24)
     answers = {engine: [outcome(engine) for _ in range(3)] for engine in engines}
     yield fleet, answers
@@ -217,7 +180,7 @@ def test_control_level_2_without_a_reload_shows(twins):
 
 
 @some(*SETUPS)
-def test_asleep_it_holds_as_little_as_stock_and_exits_cleanly(twins):
+def test_asleep_it_holds_little_and_exits_cleanly(twins):
     """Last, since it ends the engines: what a process held is what its exit gives back."""
     held = []
     for engine in (twins.ours, twins.stock):
