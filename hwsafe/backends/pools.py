@@ -6,6 +6,7 @@ its segments as their tensors die.
 """
 
 import functools
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,18 @@ if TYPE_CHECKING:
 
 # Retiring strands the rest of a part-used segment, up to 22 MiB, so small pools are kept.
 _RETIRE_AFTER_BYTES = 256 << 20
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @dataclass
@@ -60,6 +73,9 @@ class PoolAllocator:
         self._graphs = self._graphs or self._make_pool()
         return self._graphs.handle.id  # type: ignore[no-any-return]
 
+    # A snapshot has a dict for each block. They form no cycles, but so many of them would set off a
+    # collection of the whole heap, which takes longer than the rest of a sleep.
+    @_collector_paused()
     def live_blocks(self, *, trim: bool = False) -> list[Span]:
         blocks: list[Span] = []
         any_unused = False

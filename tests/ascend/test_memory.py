@@ -8,6 +8,7 @@ import torch
 
 import hwsafe
 from hwsafe import _torch
+from hwsafe.backends.pools import PoolAllocator
 from hwsafe.conformance.cases.memory.test_failures import Scene
 from hwsafe.conformance.harness import MIB, close_regions, filled, in_child, on_device
 from tests.ascend import acl
@@ -128,3 +129,28 @@ def test_a_region_on_another_device_leaves_the_current_one():
     rows = hwsafe.masked_gather(tensor, torch.tensor([0, 4, 5]).to("npu:1"))
     assert rows.cpu().tolist() == [9, 4, 0]
     assert (torch.npu.current_device(), (here + 1).item()) == (0, 2)
+
+
+def collections_during(call):
+    gc.collect()
+    before = [generation["collections"] for generation in gc.get_stats()]
+    call()
+    return sum(generation["collections"] for generation in gc.get_stats()) - sum(before)
+
+
+def test_listing_many_blocks_does_not_set_off_the_collector(monkeypatch):
+    with hwsafe.safe_map("weights") as region:
+        tensors = [torch.empty(1, device="npu") for _ in range(20_000)]
+    assert region.stats().live == sum(tensor.nbytes for tensor in tensors)
+    assert collections_during(region.stats) <= 2
+    assert gc.isenabled()
+
+    gc.disable()
+    try:
+        region.stats()
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+    monkeypatch.setattr(PoolAllocator, "live_blocks", PoolAllocator.live_blocks.__wrapped__)
+    assert collections_during(region.stats) > 8
